@@ -10,13 +10,17 @@ RAY_HOME := $(abspath $(VENV))/ray-home
 LOCAL_RAY := HOME=$(RAY_HOME) RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: demo test lint docs bench study tox
+.PHONY: demo test quick lint docs bench study tox
 
 demo: $(VENV)/examples.installed
 	$(LOCAL_RAY) $(BIN)/python examples/job_shop/train.py $(ARGS)
 
 test: lint docs
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The core and the Gymnasium adapter, which need no Ray.
+quick: $(VENV)/dev.installed
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/core tests/gym $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

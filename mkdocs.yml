@@ -11,6 +11,7 @@ nav:
   - rllib.md
   - frameworks.md
   - masks.md
+  - own-head.md
   - ordinal.md
   - guarantees.md
   - performance.md

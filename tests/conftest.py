@@ -32,17 +32,21 @@ def seeded():
 def local_ray():
     import ray  # only now, so that the core's tests run without it
 
+    ray.shutdown()  # in case RLlib started one by itself, with too few CPUs for these tests
     ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, object_store_memory=2**28)
     yield
     ray.shutdown()
 
 
 @pytest.fixture
-def build(local_ray):
-    """Builds RLlib algorithms, and stops them after the test."""
+def build(request):
+    """Builds RLlib algorithms, and stops them after the test. Most run in this process, and need no Ray cluster."""
     built = []
 
     def build(config):
+        is_remote = config.num_env_runners or config.num_learners or config.evaluation_num_env_runners
+        if is_remote or config.is_offline or config.output or hasattr(config, "vtrace"):
+            request.getfixturevalue("local_ray")
         built.append(config.build_algo())
         return built[-1]
 

@@ -126,6 +126,50 @@ class Scripted(gym.Env):
         return {} if self.method or self.masks[self.t] is None else {"action_mask": self.masks[self.t]}
 
 
+class More(gym.Env):
+    """One step, worth the sum of the action."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, config):
+        self.action_space = config["actions"]
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(np.sum(action)), True, False, {}
+
+
 def taxi():
     """Taxi, under whichever version number this Gymnasium has."""
     return gym.make(next(name for name in gym.registry if name.startswith("Taxi-")))
+
+
+class Elsewhere(gym.Env):
+    """Keeps its mask in the `place` that the config names: flags or a list of actions, in the info or a method."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(4)
+
+    def __init__(self, config):
+        self.place = config["place"]
+        if self.place not in ("valid_actions", "action_mask"):
+            setattr(self, self.place, self._mask)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._deal()
+
+    def step(self, action):
+        assert self.legal[action], f"{action} is illegal"
+        self.t += 1
+        obs, info = self._deal()
+        return obs, 1.0, self.t == 8, False, info
+
+    def _mask(self):
+        return self.legal if "mask" in self.place else np.flatnonzero(self.legal).tolist()
+
+    def _deal(self):
+        self.legal = self.np_random.permutation(4) < self.np_random.integers(1, 4)
+        return np.zeros(1, np.float32), {} if hasattr(self, self.place) else {self.place: self._mask()}

@@ -28,7 +28,7 @@ def test_page(page, tmp_path):
 
 @pytest.mark.parametrize("package", ["actiondist", "actiondist_gym"])
 def test_docstrings(package):
-    names = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")]
+    names = [module.name for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

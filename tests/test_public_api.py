@@ -1,10 +1,29 @@
-"""Whatever is public can never be taken back. To add to it: python -m tests.test_public_api > tests/public_api.txt"""
+"""Whatever is public can never be taken back.
 
+released_api.txt is frozen: it grows at a release, and nothing in it changes. public_api.txt is today's list, so that
+no name becomes public by accident. To add to it: python -m tests.test_public_api > tests/public_api.txt
+"""
+
+import ast
 import importlib
 import inspect
+import re
+import sys
 from pathlib import Path
 
-PACKAGES = ["actiondist", "actiondist_gym", "actiondist_rllib", "actiondist_sb3"]
+import pytest
+import torch
+from gymnasium import spaces
+
+import actiondist
+import actiondist_gym
+from actiondist_rllib import configure
+from tests.envs import Pairs
+from tests.rllib.helpers import lone_module, module_logits, observations, quick
+from tests.stored.programs import Dial
+
+HERE = Path(__file__).parent
+PACKAGES = ["actiondist", "actiondist.testing", "actiondist_gym", "actiondist_rllib", "actiondist_sb3"]
 
 
 def signature(function):
@@ -16,17 +35,90 @@ def public_api():
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:
             thing = getattr(package, name)
-            own_arguments = not inspect.isclass(thing) or thing.__init__.__module__.startswith("actiondist")
-            yield f"{package.__name__}.{name}{signature(thing) if own_arguments else '()'}"
-            ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("actiondist")]
+            if not inspect.isclass(thing):
+                yield f"{package.__name__}.{name}{signature(thing)}"
+                continue
+            own_arguments = thing.__init__.__module__.startswith("actiondist")
+            arguments = re.sub(r"^\(self(, )?", "(", signature(thing.__init__)) if own_arguments else "()"
+            yield f"{package.__name__}.{name}{arguments}"
+            ours = [base for base in thing.__mro__ if base.__module__.startswith("actiondist")]
             for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
                 value = getattr(thing, member)
                 if callable(value) or isinstance(value, property):
                     yield f"    .{member}{signature(value) if callable(value) else ''}"
 
 
-def test_public_names_and_signatures():
-    assert list(public_api()) == (Path(__file__).parent / "public_api.txt").read_text().splitlines()
+def entries(lines):
+    """From each full name to its positional parameters and its keyword-only ones."""
+    found = {}
+    for line in lines:
+        name, _, arguments = line.strip().partition("(")
+        owner = owner if line.startswith(" ") else name  # noqa: F821
+        positional, _, keywords = arguments.removesuffix(")").partition("*, ")
+        found[name if name == owner else owner + name] = (positional.strip(", "), set(keywords.split(", ")) - {""})
+    return found
+
+
+def test_no_name_is_public_by_accident():
+    assert list(public_api()) == (HERE / "public_api.txt").read_text().splitlines()
+
+
+def test_the_released_names_and_signatures_are_a_subset():
+    today = entries(public_api())
+    for name, (positional, keywords) in entries((HERE / "released_api.txt").read_text().splitlines()).items():
+        assert today[name][0] == positional, name
+        assert keywords <= today[name][1], name
+        assert all("=" in added for added in today[name][1] - keywords), name
+
+
+def test_the_released_attributes():
+    composite = actiondist.CompositeHead({"a": actiondist.CategoricalHead(2), "b": actiondist.GaussianHead(3)})
+    policy = composite(torch.zeros(8))
+    assert (composite.param_size, list(policy.parts), policy.logits.shape) == (8, ["a", "b"], (8,))
+    assert isinstance(policy.parts["b"], torch.distributions.Independent)
+    shifted = actiondist_gym.head_for(spaces.MultiDiscrete([2, 3], start=[1, 1]))
+    for head in (
+        actiondist.MultiCategoricalHead([2, 3]),
+        actiondist.JointHead([2, 3]),
+        actiondist.UnimodalHead([2, 3]),
+    ):
+        assert head.nvec == head(torch.zeros(head.param_size)).nvec == shifted.nvec == (2, 3)
+    assert actiondist_gym.BinActions(Dial(), [2, 3]).bins.nvec == (2, 3)
+    assert (actiondist.Temperature(2.0).t, actiondist.Bias(3.0).b) == (2.0, 3.0)
+
+
+def test_what_a_users_rl_module_may_read():
+    module, seen = lone_module(configure(quick()), Pairs()), []
+    module.encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    module_logits(module, observations(Pairs()))
+    assert module.decoder.head.param_size == 12
+    assert seen[0]["full_obs"].keys() == {"features", "action_mask"}
+
+
+def imports(package):
+    for path in Path(importlib.import_module(package).__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((alias.name, None) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((node.module, alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize("adapter", ["actiondist_rllib", "actiondist_sb3"])
+def test_a_framework_adapter_imports_only_public_names(adapter):
+    ours = [(m, name) for m, name in imports(adapter) if m.startswith("actiondist") and m.split(".")[0] != adapter]
+    assert ours
+    for module, name in ours:
+        assert module in ("actiondist", "actiondist_gym"), module
+        assert name in importlib.import_module(module).__all__, name
+
+
+@pytest.mark.parametrize(
+    ("package", "allowed"),
+    [("actiondist", {"torch", "numpy"}), ("actiondist_gym", {"torch", "numpy", "gymnasium", "actiondist"})],
+)
+def test_imports_run_one_way(package, allowed):
+    assert {module.split(".")[0] for module, _ in imports(package)} - sys.stdlib_module_names == allowed | {package}
 
 
 if __name__ == "__main__":

@@ -5,18 +5,22 @@ import importlib.util
 if importlib.util.find_spec("gymnasium") is None:
     raise ImportError("actiondist_gym needs Gymnasium: pip install 'actiondist[gym]'")
 
-from actiondist_gym._bin_actions import BinActions
-from actiondist_gym._check_mask import CheckMask
-from actiondist_gym._flatten_actions import FlattenActions
+from actiondist_gym._decoder import Decoder
+from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
-from actiondist_gym._mask_in_observation import MaskInObservation
-from actiondist_gym._skip_forced_steps import SkipForcedSteps
 from actiondist_gym._spaces import to_env_action
+from actiondist_gym.wrappers._bin_actions import BinActions
+from actiondist_gym.wrappers._check_mask import CheckMask
+from actiondist_gym.wrappers._flatten_actions import FlattenActions
+from actiondist_gym.wrappers._mask_in_observation import MaskInObservation
+from actiondist_gym.wrappers._skip_forced_steps import SkipForcedSteps
 
 __all__ = [
     "BinActions",
     "CheckMask",
+    "Decoder",
     "FlattenActions",
+    "Force",
     "MaskInObservation",
     "SkipForcedSteps",
     "head_for",

@@ -3,40 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributions import kl_divergence, register_kl
+from torch.distributions import Categorical, Distribution, constraints, kl_divergence, register_kl
 
-from actiondist import Head
-from actiondist._distributions import ActionDistribution, DiscreteDistribution
-from actiondist._head import DiscreteHead
-from actiondist._masks import as_flags, lists_axes
-from actiondist._tensors import as_tensor, is_eager
+from actiondist import Head, MaskedCategorical
+from actiondist._stored import Stored
+from actiondist._tensors import Action, Mask, as_tensor
+from actiondist.distributions._distribution import ActionDistribution
+from actiondist.distributions._foreign import complete
+from actiondist.heads._discrete import DiscreteHead
+from actiondist.heads._head import zero_params
+from actiondist.masks._forms import Bits, Declared
 from actiondist_gym._spaces import Grid
-
-# How to read a MultiBinary mask with one entry per bit.
-Bits = Literal["may_be_set", "gymnasium"]
 
 
 class GridDistribution(ActionDistribution):
-    def __init__(self, base: DiscreteDistribution, grid: Grid) -> None:
-        self.base, self.grid, self.nvec = base, grid, grid.nvec
+    def __init__(self, base: Distribution, grid: Grid) -> None:
+        self.base = complete(base)
+        self.grid, self.nvec = grid, grid.nvec
         self._batch_shape, self._event_shape = base.batch_shape, torch.Size(grid.shape)
         self.has_enumerate_support = base.has_enumerate_support
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"base": self.base, "grid": self.grid}
+
+    @property
+    def _is_joint(self) -> bool:
+        return getattr(self.base, "_is_joint", False)
+
     @property
     def logits(self) -> Tensor:
-        return self.base.logits
+        return cast(Tensor, cast(Any, self.base).logits)
 
     @property
     def probs(self) -> Tensor:
-        return self.base.probs
+        return cast(Tensor, cast(Any, self.base).probs)
 
     @property
     def mode(self) -> Tensor:
         return self._outward(self.base.mode)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        low = torch.tensor(self.grid.start, device=self.logits.device if hasattr(self.base, "logits") else None)
+        high = low + low.new_tensor(self.nvec) - 1
+        each = constraints.integer_interval(low.view(self.grid.shape), high.view(self.grid.shape))
+        return constraints.independent(each, len(self.grid.shape)) if self.grid.shape else each
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self._outward(self.base.sample(sample_shape))
@@ -44,7 +59,7 @@ class GridDistribution(ActionDistribution):
     def enumerate_support(self, expand: bool = True) -> Tensor:
         return self._outward(self.base.enumerate_support(expand))
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Action) -> Tensor:
         axes = self.grid.to_axes(value)
         return self.base.log_prob(axes if self.base.event_shape else axes.squeeze(-1))
 
@@ -58,69 +73,58 @@ class GridDistribution(ActionDistribution):
         return self.grid.from_axes(action if self.base.event_shape else action.unsqueeze(-1))
 
 
-register_kl(GridDistribution, GridDistribution)(lambda p, q: kl_divergence(p.base, q.base))
+def _kl(p: Distribution, q: Distribution) -> Tensor:
+    starts = [each.grid.start if isinstance(each, GridDistribution) else [0] for each in (p, q)]
+    if starts[0] != starts[1]:
+        raise ValueError(
+            f"KL needs the same actions, but those of p start at {starts[0]} and those of q at {starts[1]}."
+        )
+    return kl_divergence(*[each.base if isinstance(each, GridDistribution) else each for each in (p, q)])
 
 
-class GridHead(Head):
-    def __init__(self, base: DiscreteHead, grid: Grid, bits: Bits | None = None) -> None:
+for _other in (GridDistribution, MaskedCategorical, Categorical):
+    register_kl(GridDistribution, _other)(_kl)
+    register_kl(_other, GridDistribution)(_kl)
+
+
+class GridHead(Stored, Head):
+    """`base` counts from 0 on a flat row of axes."""
+
+    def __init__(self, base: Head, grid: Grid, bits: Bits | None = None) -> None:
         super().__init__()
-        self.base, self.grid, self.nvec, self._bits = base, grid, grid.nvec, bits
-        self.param_size, self._logit_size, self._on_empty = base.param_size, base._logit_size, base._on_empty
+        self.base, self.grid, self.nvec, self.param_size = base, grid, grid.nvec, base.param_size
+        self._bits = bits
+        self._declared_mask: Declared = None
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"base": self.base, "grid": self.grid, "bits": self._bits}
+
+    def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
+        params = as_tensor(params)
+        return self.base.logits(params, self._base_mask(mask, params))
 
     def distribution(self, logits: Tensor) -> GridDistribution:
         return GridDistribution(self.base.distribution(logits), self.grid)
 
-    def _resolve(self, params: Tensor, mask: Any, lenient: bool) -> tuple[Tensor, Tensor | None]:
-        return self.base._resolve(params, self._base_mask(mask, params.shape[:-1], params), lenient)
+    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
+        axes, where = self.grid.to_axes(action), as_tensor(where)
+        if len(self.nvec) == 1 and not self.base.distribution(self.padding_logits(zero_params(self))).event_shape:
+            axes = axes.squeeze(-1)
+        return self.base.force(self._base_mask(mask, where.unsqueeze(-1)), axes, where)
 
-    def _is_blank(self, mask: Any, like: Tensor) -> Tensor:
-        return self.base._is_blank(self._base_mask(mask, like.shape[:-1], like), like)
+    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
+        return self.base.read_mask(self._base_mask(mask, params), params)
 
-    def _force(self, mask: Any, action: Any, where: Tensor, lenient: bool) -> Tensor:
-        axes = self.grid.to_axes(action)
-        axes = axes if self.base._has_axes() else axes.squeeze(-1)
-        return self.base._force(self._base_mask(mask, where.shape, where), axes, where, lenient)
+    def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
+        return self.base.is_empty(params, self._base_mask(mask, params))
 
-    def _base_mask(self, mask: Any, batch: torch.Size, like: Tensor) -> Any:
-        shape, nvec = self.grid.shape, self.nvec
-        if mask is None or not shape or (self._bits is None and len(shape) == 1):
+    def padding_logits(self, like: Tensor) -> Tensor:
+        return self.base.padding_logits(like)
+
+    def _base_mask(self, mask: Mask, params: Tensor) -> Mask:
+        if mask is None or not isinstance(self.base, DiscreteHead):  # any other head has masks of its own
             return mask
-        if self._bits is None and _nests_like(mask, shape):
-            for _ in shape[1:]:  # one mask per element, nested as Gymnasium's sample() wants them
-                mask = [part for row in mask for part in row]
-            return tuple(mask)
-        if (self._bits is None or isinstance(mask, tuple)) and lists_axes(mask, nvec):
-            return mask
-        values = as_tensor(mask, like.device)
-        # A row per batch row, one flag per slot, is the core's own form; `force` returns it.
-        if values.shape == (*batch, self._logit_size):
-            return values
-        one_per_bit = self._bits is not None and shape in (values.shape, values.shape[len(batch) :])
-        if not one_per_bit and values.shape[-len(shape) - 1 :] == (*shape, nvec[0]) and len(set(nvec)) == 1:
-            return values.flatten(-len(shape) - 1)
-        if self._bits is not None and values.shape[-len(shape) :] == shape:
-            return self._from_bits(values.flatten(-len(shape)))
-        return values
-
-    def _from_bits(self, values: Tensor) -> Tensor:
-        if self._bits == "gymnasium":
-            free = values == 2
-            one = as_flags(values.masked_fill(free, 0), values, True)
-            return torch.stack([~one, one | free], -1).flatten(-2)
-        if is_eager(values) and (values == 2).any():
-            raise ValueError(GYMNASIUM_BITS)
-        may_be_set = as_flags(values, values, True)
-        return torch.stack([torch.ones_like(may_be_set), may_be_set], -1).flatten(-2)
-
-
-GYMNASIUM_BITS = (
-    "This MultiBinary mask holds a 2, so it looks like Gymnasium's form, where 1 forces a bit on and 2 "
-    "leaves it free. Here 1 leaves a bit free. To read it as Gymnasium does, declare the mask's space with "
-    "an upper bound of 2: mask_space=Box(0, 2, shape, np.int8)."
-)
-
-
-def _nests_like(mask: Any, shape: tuple[int, ...]) -> bool:
-    if not shape:
-        return hasattr(mask, "__len__") and getattr(mask, "ndim", 1) > 0
-    return isinstance(mask, (tuple, list)) and len(mask) == shape[0] and _nests_like(mask[0], shape[1:])
+        form, shape = self.base._form, self.grid.shape
+        kind = "axes" if form.kind == "choice" and shape else form.kind
+        form = form._replace(kind=kind, grid=shape, bits=self._bits, declared=self._declared_mask)
+        return form.read(mask, params.shape[:-1], params.device, self.base._validate)

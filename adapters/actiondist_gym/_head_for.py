@@ -1,21 +1,19 @@
-"""Choosing a head for a space, and checking a head against one."""
+"""Choosing a head for a space."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space, spaces
 
 from actiondist import CategoricalHead, CompositeHead, GaussianHead, Head, JointHead, MultiCategoricalHead
-from actiondist._axis_transforms import Transforms, as_transforms, needs_axes
-from actiondist._composite import in_part
-from actiondist._head import DiscreteHead
-from actiondist_gym._grid_head import Bits, GridHead
-from actiondist_gym._spaces import Grid, is_continuous, parts_of
+from actiondist._checks import in_part
+from actiondist.heads._axis_transforms import Transforms, as_transforms, needs_axes
+from actiondist_gym._fit import fit
+from actiondist_gym._mask_forms import form_for
+from actiondist_gym._spaces import is_continuous, parts_of
 
 
 def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, transforms: Transforms = ()) -> Head:
@@ -81,85 +79,11 @@ def _gaussian(box: spaces.Box) -> GaussianHead:
     return GaussianHead(box.shape, center=center, scale=np.asarray((top - bottom) / 2))
 
 
-def _discrete(space: Space[Any], mask_space: Space[Any] | None, transforms: Any) -> DiscreteHead:
-    grid = Grid(space)
-    if not grid.shape:
-        return CategoricalHead(grid.nvec[0], transforms=transforms)
-    if isinstance(space, spaces.MultiBinary) or not _is_joint(grid, mask_space):
-        return MultiCategoricalHead(grid.nvec, transforms=transforms)
-    return joint_head(grid.nvec, transforms)
-
-
-def joint_head(nvec: tuple[int, ...], transforms: Transforms) -> JointHead:
-    """A table, which can express the most, unless the transforms need axes."""
-    return JointHead(nvec, factorization="additive" if needs_axes(transforms) else "table", transforms=transforms)
-
-
-def _is_joint(grid: Grid, mask_space: Space[Any] | None) -> bool:
-    nvec, shape = grid.nvec, None if mask_space is None else mask_space.shape
-    if shape is None or len(nvec) == 1:
-        return False
-    flat, tuples = (sum(nvec),), (math.prod(nvec),)
-    if shape == flat == tuples:
-        raise ValueError(
-            f"With axes {nvec}, a mask of {flat[0]} entries could be per axis or over tuples. Shape it {nvec} "
-            "for tuples or give a Tuple of masks for the axes, or pass a JointHead or MultiCategoricalHead "
-            "as the head."
-        )
-    if shape not in (flat, tuples, nvec, (len(nvec), nvec[0]), (*grid.shape, nvec[0])):
-        raise ValueError(
-            f"A mask of shape {shape} does not fit the axes {nvec}. It must be {flat} for a mask per axis, "
-            f"or {nvec} or {tuples} for a mask over tuples."
-        )
-    return shape in (nvec, tuples)
-
-
-def fit(head: Head, action_space: Space[Any], mask_space: Space[Any] | None = None) -> Head:
-    """`head`, made to speak the space's coordinates. Raises if it does not suit the space or the mask."""
-    if isinstance(head, DiscreteHead) and parts_of(action_space) is None and not is_continuous(action_space):
-        grid = Grid(action_space)
-        if head.nvec == grid.nvec and (not grid.is_plain or head._has_axes() != bool(grid.shape)):
-            head = GridHead(head, grid, _bits(action_space, mask_space))
-    _check_actions(head, action_space)
-    if mask_space is not None:
-        logits, _ = head._resolve(torch.zeros(1, head.param_size), _all_legal(mask_space), lenient=True)
-        if logits.shape[:-1] != (1,):  # the mask's own dimensions were taken for a batch
-            raise ValueError(f"A mask from {mask_space} does not fit {action_space} and {head}.")
-    return head
-
-
-def _bits(space: Space[Any], mask_space: Space[Any] | None) -> Bits | None:
-    if not isinstance(space, spaces.MultiBinary):
-        return None
-    if isinstance(mask_space, spaces.MultiDiscrete):
-        return "gymnasium" if (mask_space.nvec == 3).all() else "may_be_set"
-    return "gymnasium" if isinstance(mask_space, spaces.Box) and (mask_space.high == 2).all() else "may_be_set"
-
-
-def _check_actions(head: Head, space: Space[Any]) -> None:
-    parts = parts_of(space)
-    if parts is not None:
-        fits = isinstance(head, CompositeHead) and head._is_tuple == isinstance(space, spaces.Tuple)
-        if fits and isinstance(head, CompositeHead) and (fits := set(head._keys) == set(parts)):
-            for key, part in head._parts().items():
-                in_part(key, _check_actions, part, parts[key])
-    elif is_continuous(space):
-        fits = isinstance(head, GaussianHead) and head.shape == space.shape
-    elif isinstance(head, GridHead):
-        fits = vars(head.grid) == vars(Grid(space))
-    else:
-        grid = Grid(space)
-        plain = isinstance(head, DiscreteHead) and grid.is_plain and head._has_axes() == bool(grid.shape)
-        fits = plain and head.nvec == grid.nvec
-    if not fits:
-        raise ValueError(f"{head} does not give actions of {space}. head_for(space) builds a head that does.")
-
-
-def _all_legal(mask_space: Space[Any]) -> Any:
-    """A batch of one mask."""
-    if (parts := parts_of(mask_space)) is not None:
-        masks = {key: _all_legal(part) for key, part in parts.items()}
-        return masks if isinstance(mask_space, spaces.Dict) else tuple(masks.values())
-    if mask_space.shape is None:
-        raise ValueError(f"A mask must be an array, or a Dict or Tuple of arrays, unlike {mask_space}.")
-    return torch.ones(1, *mask_space.shape)
+def _discrete(space: Space[Any], mask_space: Space[Any] | None, transforms: Any) -> Head:
+    form = form_for(space, mask_space)
+    if form.kind == "choice":
+        return CategoricalHead(form.sizes[0], transforms=transforms)
+    if form.kind == "axes":
+        return MultiCategoricalHead(form.sizes, transforms=transforms)
+    # A table can express the most, but it has no axes for transforms to act on.
+    return JointHead(form.sizes, factorization="additive" if needs_axes(transforms) else "table", transforms=transforms)

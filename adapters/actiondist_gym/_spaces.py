@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from actiondist._tensors import as_tensor
+from actiondist._stored import Stored
+from actiondist._tensors import Action, as_tensor, constant
+
+Observation: TypeAlias = Any  # an array or a tensor, or a dict or tuple of them, as its space says
 
 _MAX_VALUES = 2**24  # on one axis of an integer Box
 
@@ -21,14 +25,29 @@ def parts_of(space: Space[Any] | None) -> dict[Any, Space[Any]] | None:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
+def map_leaves(function: Callable[[Any, Space[Any]], Any], value: Any, space: Space[Any]) -> Any:
+    """Applies `function(leaf, its_space)` throughout a nested value, in the order of the space."""
+    if (parts := parts_of(space)) is None:
+        return function(value, space)
+    results = {key: map_leaves(function, None if value is None else value[key], p) for key, p in parts.items()}
+    return results if isinstance(space, spaces.Dict) else tuple(results.values())
+
+
 def is_continuous(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
 
 
-class Grid:
+class Grid(Stored):
     """A space of whole numbers seen as a flat row of axes that count from 0."""
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, shape: tuple[int, ...], nvec: tuple[int, ...], start: list[int], dtype: torch.dtype) -> None:
+        self.shape, self.nvec, self.start, self.dtype = shape, nvec, start, dtype
+
+    def _arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def of(cls, space: Space[Any]) -> Grid:
         start: Any
         counts: Any
         if isinstance(space, spaces.Discrete):
@@ -46,33 +65,34 @@ class Grid:
                 f"{type(space).__name__} is not supported here. Use Discrete, MultiDiscrete, MultiBinary or "
                 "an integer Box."
             )
-        self.shape: tuple[int, ...] = np.shape(counts)
-        self.nvec: tuple[int, ...] = tuple(int(n) for n in np.ravel(counts))
-        self.start: list[int] = [int(first) for first in np.ravel(start)]
         wide_unsigned = space.dtype in (np.uint16, np.uint32, np.uint64)  # torch can do little with these
-        self.dtype: torch.dtype = torch.int64 if wide_unsigned else getattr(torch, str(space.dtype))
+        dtype = torch.int64 if wide_unsigned else getattr(torch, str(space.dtype))
+        return cls(np.shape(counts), tuple(map(int, np.ravel(counts))), list(map(int, np.ravel(start))), dtype)
+
+    def ranges(self) -> list[range]:
+        return [range(start, start + n) for start, n in zip(self.start, self.nvec, strict=True)]
 
     @property
     def is_plain(self) -> bool:
         """Whether the core's heads already give actions of this space."""
         return len(self.shape) <= 1 and not any(self.start) and self.dtype == torch.int64
 
-    def to_axes(self, action: Any) -> Tensor:
+    def to_axes(self, action: Action) -> Tensor:
         """From `(..., *shape)` in the space's coordinates to `(..., axes)`."""
         values = as_tensor(action)
         batch = values.shape[: values.dim() - len(self.shape)]
         if values.shape != (*batch, *self.shape):
             raise ValueError(f"Actions of shape {tuple(values.shape)} do not end in the shape {self.shape}.")
         values = values if values.is_floating_point() else values.long()
-        return values.reshape(*batch, len(self.nvec)) - torch.tensor(self.start, device=values.device)
+        return values.reshape(*batch, len(self.nvec)) - constant(tuple(self.start), values)
 
     def from_axes(self, axes: Tensor) -> Tensor:
         """The inverse of `to_axes`."""
-        values = axes + torch.tensor(self.start, device=axes.device)
+        values = axes + constant(tuple(self.start), axes)
         return values.reshape((*axes.shape[:-1], *self.shape)).to(self.dtype)
 
 
-def to_env_action(action: Any, space: Space[Any]) -> Any:
+def to_env_action(action: Action, space: Space[Any]) -> Any:
     """Turns a head's action into NumPy values of the space's dtype, with continuous parts clipped to it.
 
     Keep the unclipped action for `log_prob`. Batch dimensions are kept.
@@ -81,9 +101,10 @@ def to_env_action(action: Any, space: Space[Any]) -> Any:
         >>> to_env_action({"power": torch.tensor([3.0])}, spaces.Dict(power=spaces.Box(0, 1)))
         {'power': array([1.], dtype=float32)}
     """
-    if (parts := parts_of(space)) is not None:
-        values = {key: to_env_action(action[key], part) for key, part in parts.items()}
-        return values if isinstance(space, spaces.Dict) else tuple(values.values())
+    return map_leaves(_to_env_leaf, action, space)
+
+
+def _to_env_leaf(action: Action, space: Space[Any]) -> Any:
     array = action.detach().cpu().numpy() if isinstance(action, Tensor) else np.asarray(action)
     if isinstance(space, spaces.Box) and is_continuous(space):
         array = array.clip(space.low, space.high)

@@ -5,8 +5,8 @@ import importlib.util
 if any(importlib.util.find_spec(name) is None for name in ("ray", "tree", "gymnasium")):
     raise ImportError("actiondist_rllib needs Ray RLlib: pip install 'actiondist[rllib]'")
 
+from actiondist_gym import Force
 from actiondist_rllib._configure import configure
-from actiondist_rllib._options import Force
-from actiondist_rllib._register import register
+from actiondist_rllib.old_stack._register import register
 
 __all__ = ["Force", "configure", "register"]

@@ -1,15 +1,28 @@
-"""Everything that differs between the versions of Ray that we support."""
+"""Everything that is private to Ray, or differs between the versions that we support."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
+from typing import Any
+
 import numpy as np
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.models.utils import get_filter_config
+from torch import Tensor
 
 try:
+    from ray.rllib.connectors.common.frame_stacking import FrameStacking
     from ray.rllib.core.distribution.distribution import Distribution
 except ImportError:  # Ray 2.48
+    from ray.rllib.connectors.common.frame_stacking import _FrameStacking as FrameStacking
     from ray.rllib.models.distributions import Distribution
+
+__all__ = ["Distribution", "FrameStacking"]
 
 HAS_DISCRETE_SAC = hasattr(SACTorchLearner, "_compute_loss_for_module_discrete")
 
@@ -26,4 +39,86 @@ def _can_replay_nested_observations() -> bool:
 
 REPLAYS_NESTED_OBSERVATIONS = _can_replay_nested_observations()
 
-__all__ = ["HAS_DISCRETE_SAC", "REPLAYS_NESTED_OBSERVATIONS", "Distribution"]
+
+def setting(owner: Any, name: str) -> Any:
+    """What the user gave a config or a connector. Ray has no getter, or one that fills in defaults."""
+    return getattr(owner, f"_{name}", None)
+
+
+def change_setting(config: AlgorithmConfig, name: str, value: Any) -> None:
+    """The public setters have moved between versions."""
+    setattr(config, f"_{name}", value)
+
+
+def as_dict(model_config: Any) -> dict[str, Any]:
+    return dataclasses.asdict(model_config) if dataclasses.is_dataclass(model_config) else model_config or {}  # type: ignore[arg-type]
+
+
+def has_default_filters(shape: tuple[int, ...]) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(get_filter_config(shape))
+    return False
+
+
+def policy_layers(network: Any) -> Any:
+    """The part of a stock RLModule or ModelV2 that ends in the scores."""
+    names = ("pi", "_pi_head", "_logits_branch", "_logits")
+    return next((getattr(network, name) for name in names if hasattr(network, name)), None)
+
+
+def sac_q_values(module: Any, batch: dict[str, Any], twin: bool) -> Tensor:
+    networks = (module.qf_twin_encoder, module.qf_twin) if twin else (module.qf_encoder, module.qf)
+    return module._qf_forward_train_helper(batch, *networks, squeeze=False)
+
+
+class DiscreteSAC(SACTorchLearner):
+    """RLlib's own would refuse any action space but Discrete."""
+
+    def compute_loss_for_module(self, *, module_id: str, config: Any, batch: Any, fwd_out: Any) -> Tensor:
+        return self._compute_loss_for_module_discrete(module_id=module_id, config=config, batch=batch, fwd_out=fwd_out)
+
+
+class ReportingLearner:
+    """IMPALA and APPO learn in a thread, whose death makes `train()` wait for ever. This raises its error instead."""
+
+    _failure: Exception | None = None
+
+    def _update(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._update(*args, **kwargs)  # type: ignore[misc]
+        except Exception as error:
+            self._failure = self._failure or error
+            return {}, {}, {}
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().update(*args, **kwargs)  # type: ignore[misc]
+        if self._failure is not None:
+            raise self._failure
+        return result
+
+
+class KeywordConnector:
+    """A connector is saved with the arguments that RLlib finds on the call stack, unless it gives its own."""
+
+    def keep_arguments(self, **arguments: Any) -> None:
+        self._ctor_kwargs = arguments
+
+
+class AgentFilters(MeanStdFilter):
+    """RLlib's running statistics, kept for another space than the connector's input."""
+
+    _input_observation_space: Any
+
+    def filtered_space(self) -> Any:
+        raise NotImplementedError
+
+    def normalise(self, agent: Any, values: Any) -> Any:
+        if self._filters is None:
+            self._init_new_filters()
+        return self._filters[agent](values, update=self._update_stats)
+
+    def _init_new_filters(self) -> None:
+        stand_in = copy.copy(self)
+        stand_in._input_observation_space = self.filtered_space()
+        MeanStdFilter._init_new_filters(stand_in)
+        self._filters: Any = stand_in._filters

@@ -1,10 +1,15 @@
-"""An actor-critic policy that ends in a head. Saved models name this module and `HeadPolicy`."""
+"""An actor-critic policy that ends in a head. Saved models name this module and all that is public in it."""
 
 from __future__ import annotations
 
+import abc
 import copy
+import copyreg
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
@@ -12,34 +17,51 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import Tensor, nn
 
 from actiondist import Head
-from actiondist._axis_transforms import Transforms, as_transforms
-from actiondist_gym._head_for import fit, head_for
-from actiondist_gym._masks import DEFAULT_KEY, declared_mask
-from actiondist_gym._spaces import Grid
+from actiondist_gym import Decoder, Force
+
+# The Decoder's arguments, in the order in which they are stored. Format 1 has the first three.
+_OPTIONS = ("head", "transforms", "mask_key", "mask_fn", "logits_fn", "force", "feature_keys")
 
 
 def policy_for(
-    head: Head | None = None, *, transforms: Transforms = (), mask_key: str | None = DEFAULT_KEY
+    head: Head | None = None,
+    *,
+    transforms: Any = (),
+    mask_key: str | None = Decoder.KEY_IF_PRESENT,
+    mask_fn: Callable[[Any], Any] | None = None,
+    logits_fn: Callable[[Tensor, Any], Tensor] | None = None,
+    force: Force | None = None,
+    feature_keys: Sequence[str] | None = None,
 ) -> type[ActorCriticPolicy]:
     """A policy class for stock PPO and A2C: `PPO(policy_for(), env)`.
 
-    Args:
-        head: By default what `head_for` gives for the environment's spaces.
-        transforms: For the default head.
-        mask_key: The observation's key for the mask; all other keys are features. The default may be
-            absent, and None ignores any mask.
+    The arguments are those of `actiondist_gym.Decoder`. Each model gets its own copy of them.
     """
-    transforms = as_transforms(transforms)
-    if head is not None and (transforms or not isinstance(head, Head)):
+    transforms = list(transforms) if isinstance(transforms, Iterator) else transforms
+    if head is not None and (transforms or not hasattr(head, "distribution")):
         raise ValueError(f"Pass either a head or transforms, not {head!r} and {transforms!r}.")
-    return type("HeadPolicy", (HeadPolicy,), {"default_options": (head, transforms, mask_key)})
+    return policy_class((head, transforms, mask_key, mask_fn, logits_fn, force, feature_keys))
+
+
+class PolicyClass(abc.ABCMeta):
+    """The type of the classes that `policy_for` makes, whose pickle says how to make them again."""
+
+
+def policy_class(options: tuple[Any, ...]) -> Any:
+    return PolicyClass("HeadPolicy", (HeadPolicy,), {"default_options": options, "__module__": __name__})
+
+
+copyreg.pickle(
+    PolicyClass,
+    lambda cls: (policy_class, (vars(cls)["default_options"],)) if "default_options" in vars(cls) else cls.__qualname__,
+)
 
 
 class _Distribution:
     """What Stable-Baselines3 asks of a distribution."""
 
-    def __init__(self, distribution: Any) -> None:
-        self.distribution = distribution
+    def __init__(self, distribution: Any, dtype: torch.dtype) -> None:
+        self.distribution, self._dtype = distribution, dtype
 
     def get_actions(self, deterministic: bool = False) -> Tensor:
         return self.mode() if deterministic else self.sample()
@@ -51,53 +73,63 @@ class _Distribution:
         return self.distribution.mode
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.distribution.log_prob(
-            actions.reshape(self.distribution.batch_shape + self.distribution.event_shape)
-        )
+        shape = self.distribution.batch_shape + self.distribution.event_shape
+        return self.distribution.log_prob(actions.reshape(shape).to(self._dtype))  # the buffer has a dtype of its own
 
     def entropy(self) -> Tensor:
         return self.distribution.entropy()
 
 
 class HeadPolicy(ActorCriticPolicy):
-    default_options: tuple[Head | None, Transforms, str | None] = (None, (), DEFAULT_KEY)
+    default_options: tuple[Any, ...] = (None, (), Decoder.KEY_IF_PRESENT)
+    decoder: Decoder
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], *args: Any, options: Any = None, **kwargs: Any
     ) -> None:
-        if isinstance(action_space, (spaces.Box, spaces.Dict, spaces.Tuple)) or kwargs.get("use_sde"):
+        self._options = options or self.default_options
+        given = dict(zip(_OPTIONS, copy.deepcopy(self._options), strict=False))  # models must not share weights
+        needs_head = isinstance(action_space, spaces.Box) and given["head"] is None
+        if needs_head or isinstance(action_space, (spaces.Dict, spaces.Tuple)) or kwargs.get("use_sde"):
             raise ValueError(
                 f"policy_for takes Discrete, MultiDiscrete or MultiBinary actions without gSDE, not {action_space}. "
-                "For a Box, use BinActions."
+                "For a Box, use BinActions or pass a head."
             )
-        self._options = options or self.default_options
-        head, transforms, mask_key = copy.deepcopy(self._options)  # models must not share weights
-        mask_space = declared_mask(observation_space, mask_key)
-        self._mask_key = None if mask_space is None else mask_key
-        if head is None:
-            head = head_for(action_space, mask_space=mask_space, transforms=transforms)
-        self._pending = (fit(head, action_space, mask_space),)  # until nn.Module is initialised
-        if isinstance(observation_space, spaces.Dict):
-            kwargs.setdefault("features_extractor_class", CombinedExtractor)
-        else:
-            kwargs.setdefault(
-                "features_extractor_class", NatureCNN if is_image_space(observation_space) else FlattenExtractor
+        if isinstance(action_space, spaces.MultiDiscrete) and action_space.nvec.size != len(action_space.nvec):
+            raise ValueError(
+                f"Stable-Baselines3's buffers take only a flat MultiDiscrete, not {action_space}. Declare "
+                "MultiDiscrete(nvec.ravel()) and reshape the action in the environment, or use FlattenActions."
             )
+        decoder = Decoder(observation_space, action_space, **given)
+        decoder.rehearse()
+        if decoder.changes_nothing and given["head"] is None and given["mask_key"] and not given.get("feature_keys"):
+            warnings.warn(
+                "policy_for() finds no mask in the observation, so it will take any action. If the environment has "
+                "one, wrap it in MaskInObservation, outside any wrapper that flattens the observation. If it has none, "
+                "pass mask_key=None.",
+                stacklevel=2,
+            )
+        vars(self)["decoder"] = decoder  # its parts are registered one by one, under the keys that saved models have
+        is_dict, is_image = isinstance(observation_space, spaces.Dict), is_image_space(observation_space)
+        extractor = CombinedExtractor if is_dict else NatureCNN if is_image else FlattenExtractor
+        kwargs.setdefault("features_extractor_class", extractor)
         # The base class sizes a distribution of its own from the action space, and takes only flat ones.
-        super().__init__(observation_space, spaces.MultiDiscrete(list(Grid(action_space).nvec)), *args, **kwargs)
+        super().__init__(observation_space, spaces.Discrete(decoder.head.param_size), *args, **kwargs)
         self.action_space = action_space
+        with torch.random.fork_rng(devices=[]):
+            self._dtype = decoder.distribution(decoder.head.padding_logits(torch.zeros(()))).sample().dtype
 
     def make_features_extractor(self) -> Any:
         space = self.observation_space
         if isinstance(space, spaces.Dict):
-            space = spaces.Dict([item for item in space.items() if item[0] != self._mask_key] or space.spaces)
+            space = spaces.Dict([(key, space[key]) for key in self.decoder.feature_keys or ()])
         return self.features_extractor_class(space, **self.features_extractor_kwargs)
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)
-        (head,) = self._pending
-        self.head: Head = head
-        self.action_net = nn.Linear(self.mlp_extractor.latent_dim_pi, self.head.param_size)
+        for name, module in sorted(self.decoder.named_children()):
+            self.add_module(name, module)
+        self.action_net = nn.Linear(self.mlp_extractor.latent_dim_pi, self.decoder.head.param_size)
         self.init_weights(self.action_net, gain=0.01)  # small whatever ortho_init says, for Ordinal's sake
         self.optimizer = self.optimizer_class(self.parameters(), **{"lr": lr_schedule(1), **self.optimizer_kwargs})
 
@@ -106,32 +138,34 @@ class HeadPolicy(ActorCriticPolicy):
         return super()._get_constructor_parameters() | extra
 
     def forward(self, obs: Any, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        distribution, values = self._policy_and_values(obs)
+        for_actor, for_critic = self._features(obs)
+        distribution = self._policy(for_actor, obs)
         actions = distribution.get_actions(deterministic)
-        return actions, values, distribution.log_prob(actions)
+        return actions, self._values(for_critic), distribution.log_prob(actions)
 
     def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        distribution, values = self._policy_and_values(obs)
-        return values, distribution.log_prob(actions), distribution.entropy()
+        for_actor, for_critic = self._features(obs)
+        distribution = self._policy(for_actor, obs)
+        log_prob = distribution.log_prob(actions)
+        if self.training:
+            self.decoder.check_stored(log_prob, actions)
+        return self._values(for_critic), log_prob, distribution.entropy()
 
     def get_distribution(self, obs: Any) -> Any:
-        return self._policy_and_values(obs)[0]
+        return self._policy(self._features(obs)[0], obs)
 
-    def _policy_and_values(self, obs: Any) -> tuple[_Distribution, Tensor]:
+    def _features(self, obs: Any) -> tuple[Tensor, Tensor]:
         features = self.extract_features(obs)
-        for_actor, for_critic = features if isinstance(features, tuple) else (features, features)
-        params = self.action_net(self.mlp_extractor.forward_actor(for_actor))
-        values = self.value_net(self.mlp_extractor.forward_critic(for_critic))
-        return _Distribution(self.head(params, self._mask(obs))), values
+        return features if isinstance(features, tuple) else (features, features)
 
-    def _mask(self, obs: Any) -> Tensor | None:
-        if self._mask_key is None:
-            return None
-        mask = obs[self._mask_key]
-        # Normalised, a mask that never varies is all zeros, so that too must point to the cause.
-        if mask.is_floating_point() and ((mask != mask.round()).any() or not mask.any()):
-            raise ValueError(
-                "The mask is empty or holds values other than 0 and 1. If VecNormalize is on, leave "
-                f"{self._mask_key!r} out of its norm_obs_keys."
-            )
-        return mask
+    def _values(self, features: Tensor) -> Tensor:
+        return self.value_net(self.mlp_extractor.forward_critic(features))
+
+    def _policy(self, features: Tensor, obs: Any) -> _Distribution:
+        params, key = self.action_net(self.mlp_extractor.forward_actor(features)), self.decoder.mask_key
+        try:
+            return _Distribution(self.decoder.policy(params, obs), self._dtype)
+        except ValueError as error:
+            if key is None or not obs[key].is_floating_point():
+                raise
+            raise ValueError(f"{error} If VecNormalize is on, leave {key!r} out of its norm_obs_keys.") from None

@@ -1,15 +1,16 @@
 """Masked, joint and ordinal action distributions in pure PyTorch."""
 
+from actiondist import testing as testing
 from actiondist._bins import Bins
-from actiondist._categorical_heads import CategoricalHead, MultiCategoricalHead
-from actiondist._composite_head import CompositeHead
-from actiondist._distributions import JointCategorical, MaskedCategorical, MultiCategorical
-from actiondist._gaussian_head import GaussianHead
-from actiondist._head import Head
-from actiondist._joint_head import JointHead
-from actiondist._masks import mask_from_indices
-from actiondist._transforms import Bias, Ordinal, Temperature
-from actiondist._unimodal_head import UnimodalHead
+from actiondist.distributions._categorical import JointCategorical, MaskedCategorical, MultiCategorical
+from actiondist.heads._categorical import CategoricalHead, MultiCategoricalHead
+from actiondist.heads._composite import CompositeHead
+from actiondist.heads._gaussian import GaussianHead
+from actiondist.heads._head import Head
+from actiondist.heads._joint import JointHead
+from actiondist.heads._transforms import Bias, Ordinal, Temperature
+from actiondist.heads._unimodal import UnimodalHead
+from actiondist.masks._indices import mask_from_indices
 
 __all__ = [
     "Bias",

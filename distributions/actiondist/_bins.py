@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from actiondist._checks import check_actions
-from actiondist._tensors import as_sizes, as_tensor, is_eager, widest_float
+from actiondist._stored import Stored
+from actiondist._tensors import as_sizes, as_tensor, can_check, widest_float
+from actiondist.distributions._layout import slots
 
 
-class Bins:
+class Bins(Stored):
     """Evenly spaced values from `low` to `high` on each axis, both bounds among them.
 
     Args:
@@ -31,6 +33,9 @@ class Bins:
         tensor([False, False,  True,  True,  True])
     """
 
+    _low: list[float]
+    _high: list[float]
+
     def __init__(self, low: Any, high: Any, bins: Any) -> None:
         shapes = [tuple(np.shape(argument)) for argument in (low, high, bins)]
         if len({shape for shape in shapes if shape}) > 1 or any(len(shape) > 1 for shape in shapes):
@@ -45,10 +50,13 @@ class Bins:
         self.nvec = as_sizes(counts)
         self._low, self._high = lows.astype(float).tolist(), highs.astype(float).tolist()
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"low": self._low, "high": self._high, "bins": self.nvec}
+
     def to_value(self, index: Any, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values of the bins `index`, shaped `(..., axes)`."""
         index = self._read(index, "index")
-        if is_eager(index):
+        if can_check(index):
             check_actions(index, self.nvec)
         low, high, last = self._grid(index)
         return torch.lerp(low, high, index / last).to(dtype)  # lerp is exact at both ends
@@ -56,7 +64,7 @@ class Bins:
     def to_index(self, value: Any) -> Tensor:
         """The nearest bins to `value`, shaped `(..., axes)`. Past a bound, that is the end bin."""
         value = self._read(value, "value")
-        if is_eager(value) and value.isnan().any():
+        if can_check(value) and value.isnan().any():
             raise ValueError("A value is NaN, so it has no nearest bin.")
         low, high, last = self._grid(value)
         fraction = ((value - low) / (high - low)).nan_to_num(0.0)  # 0 / 0 where low equals high
@@ -68,8 +76,10 @@ class Bins:
             raise ValueError(f"The distribution has sizes {distribution.nvec}, but the bins have {self.nvec}.")
         probs: Tensor = distribution.probs
         axis, values = self._slots(probs)
-        if distribution._sizes != self.nvec:  # a joint distribution: weigh the values of each tuple
-            return probs @ torch.cartesian_prod(*values.split(list(self.nvec))).to(probs)
+        if distribution._is_joint:  # weigh the values of each tuple
+            tuples = torch.cartesian_prod(*values.split(list(self.nvec))).view(-1, len(self.nvec))
+            with torch.autocast(probs.device.type, enabled=False):  # which would round them to 8 bits
+                return probs @ tuples.to(probs)
         return probs.new_zeros(*probs.shape[:-1], len(self.nvec)).index_add(-1, axis, probs * values.to(probs))
 
     def mask(self, low: Any = None, high: Any = None) -> Tensor:
@@ -81,9 +91,11 @@ class Bins:
         highest = self._read(self._high if high is None else high, "high")
         like = highest if low is None else lowest
         axis, values = self._slots(like)
-        # Allow one float32 rounding, so that a limit of 0.2 keeps the bin at 0.2.
-        bottom, top, _ = self._grid(like)
-        slack = (torch.finfo(torch.float32).eps * torch.maximum(bottom.abs(), top.abs()))[axis]
+        # Allow one float32 rounding, so that a limit of 0.2 keeps the bin at 0.2, but stay well short of the next bin.
+        bottom, top, last = self._grid(like)
+        rounding = torch.finfo(torch.float32).eps * torch.maximum(bottom.abs(), top.abs())
+        spacing = torch.where(top > bottom, (top - bottom) / last, torch.inf)
+        slack = torch.minimum(rounding, spacing / 4)[axis]
         return (values >= lowest.to(like)[..., axis] - slack) & (values <= highest.to(like)[..., axis] + slack)
 
     def _read(self, value: Any, name: str) -> Tensor:
@@ -102,7 +114,5 @@ class Bins:
     def _slots(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The axis and the value of each slot of a flat per-axis row."""
         low, high, last = self._grid(like)
-        counts = last.long() + 1
-        axis = torch.repeat_interleave(counts, output_size=sum(self.nvec))
-        rank = torch.arange(len(axis), device=like.device) - (counts.cumsum(0) - counts)[axis]
+        axis, rank = slots(self.nvec, like)
         return axis, torch.lerp(low[axis], high[axis], rank / last[axis])

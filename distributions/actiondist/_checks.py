@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from actiondist._tensors import Sizes
+from actiondist._tensors import Sizes, constant
+
+_T = TypeVar("_T")
+
+
+class NoLegalAction(ValueError):
+    """A row leaves nothing to choose. That is a fault on a live step, and routine in padding."""
 
 
 def first_true(flags: Tensor) -> list[int]:
@@ -38,7 +45,7 @@ def check_not_empty(empty: Tensor) -> None:
     """`empty` has a flag per row and axis."""
     if empty.any():
         *row, axis = first_true(empty)
-        raise ValueError(
+        raise NoLegalAction(
             f"No legal action in {name_row(row)}, axis {axis}: every slot is masked or -inf. Keep one "
             "action legal, or pass on_empty='uniform' if such rows are padding or final observations."
         )
@@ -46,7 +53,7 @@ def check_not_empty(empty: Tensor) -> None:
 
 def check_actions(actions: Tensor, sizes: Sizes) -> None:
     """`actions` has a value per row and axis."""
-    outside = (actions < 0) | (actions >= torch.tensor(sizes, device=actions.device))
+    outside = (actions < 0) | (actions >= constant(sizes, actions))
     if actions.is_floating_point():
         outside |= actions != actions.floor()
     if outside.any():
@@ -55,3 +62,12 @@ def check_actions(actions: Tensor, sizes: Sizes) -> None:
             f"Action {actions[tuple(where)].item()} in {name_row(row)}, axis {axis} is out of range: "
             f"it must be a whole number from 0 to {sizes[axis] - 1}."
         )
+
+
+def in_part(key: Hashable, function: Callable[..., _T], *args: Any) -> _T:
+    """Calls `function`, so that its errors give the path to the part."""
+    try:
+        return function(*args)
+    except ValueError as error:
+        error.args = (f"In part {key!r}: {error}",)
+        raise

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import reprlib
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -12,16 +14,46 @@ from torch import Tensor
 
 OnEmpty = Literal["raise", "uniform"]
 Sizes = tuple[int, ...]
+# Each is a tensor, or something that reads as one, or a dict or tuple of such. Only a head knows which.
+Mask: TypeAlias = Any
+Action: TypeAlias = Any
+
+_FAKE, _VMAP = torch._C._TorchDispatchModeKey.FAKE, torch._C._functorch.TransformType.Vmap
 
 
-def is_eager(tensor: Tensor) -> bool:
-    """Whether Python may branch on values: not under compile, export, tracing or vmap."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+def _is_traced(tensor: Tensor) -> bool:
+    return (
+        torch.compiler.is_dynamo_compiling()
+        # That flag is the whole process's, so it is also up while another thread compiles or exports.
+        or (torch.compiler.is_compiling() and torch._C._get_dispatch_mode(_FAKE) is not None)
         or torch._C._is_tracing()
         or tensor.is_meta
     )
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether operations simply run, so that shortcuts and caches are safe: no tracing and no `torch.func`."""
+    return not (_is_traced(tensor) or torch._C._are_functorch_transforms_active())
+
+
+def can_check(tensor: Tensor) -> bool:
+    """Whether Python may branch on values: not under compile, export, tracing or vmap."""
+    if _is_traced(tensor):
+        return False
+    return all(level.key() != _VMAP for level in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def constant(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
+    """These numbers on the device of `like`. The result may be shared, so never write to it or hand it out."""
+    if is_eager(like):
+        return _cached_constant(values, dtype, like.device)
+    return torch.tensor(values, dtype=dtype, device=like.device)
+
+
+@functools.lru_cache(maxsize=512)
+def _cached_constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # autograd could not use a tensor made in inference mode
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:
@@ -36,8 +68,9 @@ def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
             return torch.stack([as_tensor(row, device) for row in value])
         if isinstance(value[0], np.ndarray):
             value = np.stack(value)
-    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling():
-        value = value.copy()  # torch rejects reversed arrays, and environments reuse theirs
+    if isinstance(value, np.ndarray) and not torch.compiler.is_dynamo_compiling():
+        # A copy: torch rejects reversed arrays, and environments reuse theirs. Some true bytes are not 1.
+        value = np.asarray(value.view(np.uint8) != 0) if value.dtype == bool else value.copy()
     return torch.as_tensor(value, device=device)
 
 
@@ -59,7 +92,7 @@ def as_sizes(nvec: Any, name: str = "nvec") -> Sizes:
     except TypeError:
         sizes = ()
     if not sizes or min(sizes) < 1:
-        raise ValueError(f"{name} must be a flat, non-empty sequence of positive integers, not {nvec!r}.")
+        raise ValueError(f"{name} must be a flat, non-empty sequence of positive integers, not {brief(nvec)}.")
     return sizes
 
 
@@ -76,3 +109,8 @@ def broadcast(first: Sequence[int], second: Sequence[int]) -> torch.Size | None:
     if all(first[i] == second[i] or first[i] == 1 or second[i] == 1 for i in range(-min(len(first), len(second)), 0)):
         return torch.Size(torch.broadcast_shapes(first, second))
     return None
+
+
+def brief(value: Any) -> str:
+    """For messages, which must stay short with thousands of axes."""
+    return reprlib.repr(value)

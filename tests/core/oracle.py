@@ -1,5 +1,6 @@
 """Every discrete head beside a brute-force float64 version of it that shares no code with it."""
 
+import importlib.util
 import itertools
 import math
 from collections.abc import Callable
@@ -9,7 +10,17 @@ import numpy as np
 import torch
 from scipy import stats
 
-from actiondist import Bias, CategoricalHead, JointHead, MultiCategoricalHead, Ordinal, Temperature, UnimodalHead
+from actiondist import (
+    Bias,
+    CategoricalHead,
+    CompositeHead,
+    JointHead,
+    MultiCategoricalHead,
+    Ordinal,
+    Temperature,
+    UnimodalHead,
+)
+from tests.core.views import Nested, Shifted, View
 
 
 def normalise(scores):
@@ -84,6 +95,7 @@ class Case:
     joint: bool = False
     scalar: bool = False
     slotwise: bool = False  # each parameter is the score of one slot of the mask
+    nested: bool = False  # each axis is a part of its own
 
     @property
     def mask_size(self):
@@ -143,3 +155,37 @@ CASES = {
     "unimodal": _case(UnimodalHead, 5, unimodal),
     "unimodal-multi": _case(UnimodalHead, (3, 5), unimodal),
 }
+
+
+def _composite(**options):
+    a, b, c = (CategoricalHead(n, **options) for n in (3, 2, 4))
+    return View(CompositeHead({"a": a, "b": (b, c)}), Nested((3, 2, 4)), 3)
+
+
+CASES["composite"] = Case(_composite, (3, 2, 4), additive(), slotwise=True, nested=True)
+
+
+def _wrapped(name, make_space, start):
+    """Another case's head, in the coordinates of a space."""
+    case = CASES[name]
+
+    def make(**options):
+        from gymnasium import spaces
+
+        from actiondist_gym import Decoder
+
+        head = Decoder(spaces.Discrete(1), make_space(spaces), head=case.make(**options)).head
+        return View(head, Shifted(start), len(case.nvec))
+
+    return Case(make, case.nvec, case.oracle, case.joint, slotwise=case.slotwise)
+
+
+if importlib.util.find_spec("gymnasium"):
+    _START = [[1, -2], [0, 5]]
+    CASES["wrapped-choice"] = _wrapped("categorical", lambda spaces: spaces.Discrete(5, start=-2), -2)
+    CASES["wrapped-grid"] = _wrapped(
+        "multi-ragged", lambda spaces: spaces.MultiDiscrete([[2, 4], [1, 2]], np.int32, start=_START), _START
+    )
+    CASES["wrapped-joint"] = _wrapped(
+        "joint-sequential", lambda spaces: spaces.MultiDiscrete([2, 3, 2], start=[1, 1, 1]), [1, 1, 1]
+    )

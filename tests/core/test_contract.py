@@ -1,6 +1,7 @@
 """The promises that every head keeps."""
 
 import copy
+import gc
 import math
 import pickle
 from collections import Counter
@@ -9,15 +10,26 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Distribution, kl_divergence
 
+from actiondist.distributions import _softmax
 from tests.core import oracle
 
 
 @pytest.fixture(params=oracle.CASES)
 def case(request):
     return oracle.CASES[request.param]
+
+
+@pytest.fixture(params=["as-tuned", "all-large", "untuned"], autouse=True)
+def path(request, monkeypatch):
+    """Each promise holds on each path. Any input also takes the one for large batches, and that for other devices."""
+    if request.param == "all-large":
+        monkeypatch.setattr(_softmax, "_SMALL", 0)
+        monkeypatch.setattr(_softmax, "_HUGE", 0)
+    elif request.param == "untuned":
+        monkeypatch.setattr(_softmax, "_is_tunable", lambda tensor: False)
 
 
 def everything(case, head, params, other, mask):
@@ -170,7 +182,7 @@ def test_an_action_out_of_range_raises(case, rows):
     for axis, n in enumerate(case.nvec):
         for value in (-1, n, 0.5):
             action = [value if k == axis else 0 for k in range(len(case.nvec))]
-            with pytest.raises(ValueError, match=f"axis {axis} is out of range"):
+            with pytest.raises(ValueError, match=f"axis {0 if case.nested else axis} is out of range"):
                 policy.log_prob(case.as_action(action))
 
 
@@ -235,6 +247,7 @@ def test_vmap(case):
     assert head(params, mask).log_prob(sample).isfinite().all()
 
 
+@pytest.mark.parametrize("path", ["as-tuned"], indirect=True)
 def test_compiles_as_one_graph(case):
     def step(params, mask):
         policy = head(params, mask)
@@ -246,3 +259,133 @@ def test_compiles_as_one_graph(case):
     action, logp, entropy = torch.compile(step, fullgraph=True, backend="eager")(params, mask)
     assert logp.isfinite().all()
     torch.testing.assert_close((logp, entropy), (head(params, mask).log_prob(action), head(params, mask).entropy()))
+
+
+# What users do around a distribution.
+
+
+def value_and_gradient(case, params, other, mask, meddle=lambda *_: None):
+    scores, mask = params.requires_grad_() * 1, mask.clone()
+    policy, head = case.make()(scores, mask), case.make()
+    action, old = head(other, mask).mode, head(other, mask)
+    meddle(scores, mask, policy)
+    value = policy.log_prob(action) + 2 * policy.entropy() + 3 * kl_divergence(old, policy)
+    return value, torch.autograd.grad(value.sum(), params)[0]
+
+
+def edit_results(scores, mask, policy):
+    for result in (policy.logits, policy.probs, policy.entropy(), policy.log_prob(policy.mode), policy.mode):
+        result.mul_(0)
+    with torch.no_grad():
+        policy.logits.clamp_(min=-2), policy.probs.add_(1), policy.sample().zero_()
+
+
+def in_other_modes(scores, mask, policy):
+    for mode in (torch.inference_mode, torch.no_grad, torch.inference_mode):
+        with mode():
+            policy.log_prob(policy.sample()), policy.entropy()
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [lambda scores, mask, policy: mask.fill_(True), edit_results, in_other_modes],
+    ids=["mask", "results", "modes"],
+)
+def test_meddling_changes_neither_value_nor_gradient(case, meddle):
+    (params, mask), (other, _) = case.inputs((3,)), case.inputs((3,))
+    inputs = (case, params, other, mask)
+    torch.testing.assert_close(value_and_gradient(*inputs, meddle), value_and_gradient(*inputs))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_editing_the_scores_afterwards_changes_nothing(case, masked):
+    (params, mask), results = case.inputs((3,)), []
+    for divisor in (1, 4):
+        scores = params.requires_grad_() * 1
+        policy = case.make()(scores, mask if masked else None)
+        scores /= divisor
+        results.append(torch.autograd.grad((policy.entropy() + policy.log_prob(policy.mode)).sum(), params))
+    torch.testing.assert_close(*results)
+
+
+def test_edited_logits_let_no_illegal_action_through(case):
+    params, mask = case.inputs((3,))
+    policy = case.make()(params, mask)
+    earlier, before = copy.deepcopy(policy), policy.probs
+    policy.logits.clamp_(min=-2)
+    torch.testing.assert_close([policy.probs, earlier.probs], [before] * 2)
+
+
+def test_results_may_be_scaled_in_place_before_the_backward_pass(case):
+    params, mask = case.inputs((3,))
+    policy = case.make()(params.requires_grad_(), mask)
+    entropy, logp = policy.entropy(), policy.log_prob(policy.mode)
+    (expected,) = torch.autograd.grad((entropy + logp).sum(), params, retain_graph=True)
+    entropy *= 0.5
+    logp *= 0.5
+    torch.testing.assert_close(torch.autograd.grad((entropy + logp).sum(), params)[0], expected / 2)
+
+
+def test_a_policy_that_acted_in_inference_mode_serves_as_the_old_one(case):
+    (params, mask), (other, _) = case.inputs((3,)), case.inputs((3,))
+    gradients = []
+    for mode in (torch.inference_mode, torch.no_grad):
+        old = case.make()(other, mask)
+        with mode():
+            old.sample()
+        gradients += torch.autograd.grad(kl_divergence(old, case.make()(params.requires_grad_(), mask)).sum(), params)
+    torch.testing.assert_close(*gradients)
+
+
+def test_every_way_to_differentiate_agrees(case):
+    head, (params, mask), (other, _) = case.make(), case.inputs((2,)), case.inputs((2,))
+
+    def value(params):
+        return everything(case, head, params, other, mask)
+
+    expected = torch.autograd.functional.jacobian(value, params)
+    torch.testing.assert_close(torch.autograd.functional.jacobian(value, params, vectorize=True), expected)
+    torch.testing.assert_close(torch.func.jacrev(value)(params), expected)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(value(forward_ad.make_dual(params.requires_grad_(), other))).tangent
+    torch.testing.assert_close(tangent, (expected * other).sum((1, 2)))
+
+
+def test_vmap_over_the_methods_of_a_policy_built_outside(case):
+    params, mask = case.inputs((3,))
+    policy = case.make()(params.requires_grad_(), mask)
+    actions = torch.vmap(lambda _: policy.sample(), randomness="different")(torch.zeros(4))
+    torch.testing.assert_close(torch.vmap(policy.log_prob)(actions), policy.log_prob(actions))
+    assert policy.log_prob(actions).isfinite().all()
+
+
+def test_checks_stay_on_under_func_grad(case):
+    params, mask = case.inputs(())
+    for faulty, message in ((mask * 1.4 - 0.7, "only 0 and 1"), (mask & False, "No legal action")):
+        with pytest.raises(ValueError, match=message):
+            torch.func.grad(lambda params, mask: case.make()(params, mask).entropy())(params, faulty)
+
+
+def test_any_byte_but_0_is_true(case):
+    params, mask = case.inputs((3,))
+    odd = (mask * torch.randint(1, 256, mask.shape)).to(torch.uint8).view(torch.bool)
+    torch.testing.assert_close(case.make()(params, odd).probs, case.make()(params, mask).probs)
+
+
+@pytest.mark.parametrize("path", ["all-large"], indirect=True)
+@pytest.mark.parametrize("name", ["categorical", "multi-ragged"])
+def test_a_kept_loss_does_not_keep_the_policy(name):
+    def live_tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.dim() > 1 for each in gc.get_objects())
+
+    def step():
+        policy = head(params.requires_grad_() * 1, mask)
+        loss = (policy.log_prob(policy.sample()) + policy.entropy()).sum()
+        loss.backward()
+        return loss
+
+    head, (params, mask) = oracle.CASES[name].make(), oracle.CASES[name].inputs((3,))
+    losses, before = [step()], live_tensors()
+    losses += [step(), step()]
+    assert live_tensors() == before

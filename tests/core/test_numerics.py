@@ -11,7 +11,7 @@ from scipy import stats
 from torch.distributions import kl_divergence
 
 from actiondist import JointHead, MaskedCategorical, MultiCategorical
-from actiondist._layout import layout_for
+from actiondist.distributions._layout import layout_for
 from tests.core import oracle
 
 LN2 = math.log(2)

@@ -13,6 +13,8 @@ from shop_file import ShopFileError, read_shop
 ROOT = Path(__file__).parents[2]
 PUBLIC = ROOT.parent / "shared" / "data" / "fjsp"
 TEXT = "2 2\n2 2 0 3 1 5 1 1 2\n1 1 0 4\n"
+# Three copies of that shop, each on machines of its own.
+TRAP = "6 6\n" + "".join(f"2 2 {m} 3 {m + 1} 5 1 {m + 1} 2\n1 1 {m} 4\n" for m in (0, 2, 4))
 JOBS = [[{0: 3, 1: 5}, {1: 2}], [{0: 4}]]
 
 
@@ -97,9 +99,10 @@ def test_the_feasibility_check(schedule, message):
 
 @pytest.mark.parametrize("flags", [[], ["--stack", "old", "--env-runners", "1"], ["--algorithm", "dqn"]])
 def test_the_command(tmp_path, flags):
-    (tmp_path / "shop.txt").write_text(TEXT)
-    command = [sys.executable, ROOT / "examples/job_shop/train.py", "shop.txt", "--steps", "1500", "--output", "out"]
+    (tmp_path / "shop.txt").write_text(TRAP)
+    command = [sys.executable, ROOT / "examples/job_shop/train.py", "shop.txt", "--steps", "4000", "--output", "out"]
     output = subprocess.check_output([*command, *flags], cwd=tmp_path, text=True)
-    assert re.findall(r"^makespan: (\d+)$", output, re.MULTILINE) in (["7"], ["9"])  # the only active schedules
+    # One wrong choice in any of the copies gives 9.
+    assert re.findall(r"^makespan: (\d+)$", output, re.MULTILINE) == ["7"]
     assert (tmp_path / "out/schedule.png").exists()
     assert any((tmp_path / "out/checkpoint").iterdir())

@@ -1,21 +1,24 @@
 import subprocess
 import sys
+import warnings
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete, InvalidActionEnvMultiBinary, InvalidActionEnvMultiDiscrete
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch import nn
 
 from actiondist import Bias, JointHead, Ordinal
-from actiondist_gym import CheckMask, MaskInObservation
-from actiondist_sb3 import policy_for
-from tests.envs import Pairs
+from actiondist_gym import CheckMask, FlattenActions, Force, MaskInObservation
+from actiondist_sb3 import VecMaskInObservation, policy_for
+from tests import heads
+from tests.envs import FORCED, More, Pairs, Scripted, in_danger
 
 
 def pairs(**options):
@@ -25,6 +28,17 @@ def pairs(**options):
 def model_for(env, algorithm=PPO, **options):
     steps = {"n_steps": 64, "n_epochs": 4} if algorithm is PPO else {}
     return algorithm(policy_for(**options), env, learning_rate=5e-3, gamma=0.3, seed=0, **steps)
+
+
+def assert_keeps_to_the_masks(model, env):
+    """The policy allows exactly what the environment's own method does, and that forbids something."""
+    forbidden = 0
+    for seed in range(8):
+        obs, _ = model.policy.obs_to_tensor(env.reset(seed=seed)[0])
+        legal = np.ravel(env.unwrapped.action_masks()).astype(bool)
+        assert model.policy.get_distribution(obs).distribution.logits.isfinite()[0].tolist() == legal.tolist()
+        forbidden += (~legal).sum()
+    assert forbidden
 
 
 @pytest.mark.parametrize(
@@ -47,8 +61,8 @@ def test_learns_with_no_illegal_action(algorithm, env_options, options):
 @pytest.mark.parametrize("make", [InvalidActionEnvDiscrete, InvalidActionEnvMultiDiscrete, InvalidActionEnvMultiBinary])
 def test_environments_written_for_maskable_ppo(make):
     sizes = {InvalidActionEnvMultiDiscrete: [3, 4]}.get(make, 6)
-    model = model_for(CheckMask(MaskInObservation(make(sizes, n_invalid_actions=2)))).learn(128)
-    assert model.num_timesteps == 128
+    env = MaskInObservation(make(sizes, n_invalid_actions=2))
+    assert_keeps_to_the_masks(model_for(CheckMask(env)).learn(128), env)
 
 
 @pytest.mark.parametrize("constant", [False, True])
@@ -83,6 +97,7 @@ def test_a_new_process_loads_the_model_and_the_policy(tmp_path):
     torch.save((obs, model.policy.get_distribution(obs).distribution.logits), tmp_path / "expected")
     script = """
 import torch
+from gymnasium import spaces
 from stable_baselines3 import PPO
 obs, expected = torch.load("expected")
 policies = [PPO.load("model").policy]
@@ -98,4 +113,99 @@ def test_a_maskable_ppo_environment_with_a_dict_observation():
         def action_masks(self):
             return self.legal
 
-    assert model_for(MaskInObservation(Maskable({"key": "hint"}), nest=False)).learn(64).num_timesteps == 64
+    env = MaskInObservation(Maskable({"key": "hint"}), nest=False)
+    assert_keeps_to_the_masks(model_for(env).learn(64), env)
+
+
+@pytest.mark.parametrize(
+    ("env_options", "options"),
+    [
+        ({"discrete": True}, {"head": heads.Plain(12)}),
+        ({"mask": "axes", "start": (1, -2)}, {"head": heads.Duck()}),
+        ({"key": "legal"}, {"mask_fn": lambda obs: obs["legal"], "feature_keys": ["features"]}),
+        ({"mask": None, "danger": True}, {"force": Force(FORCED, in_danger), "logits_fn": nn.Bilinear(7, 3, 7)}),
+    ],
+    ids=["own head", "no base class", "mask_fn", "force"],
+)
+def test_own_heads_and_rules_learn_and_are_saved(env_options, options, tmp_path):
+    model = model_for(pairs(**env_options), **options).learn(2000)
+    model.save(tmp_path / "model")
+    assert evaluate_policy(PPO.load(tmp_path / "model"), pairs(**env_options))[0] > 7
+    assert model.policy.features_dim == 3
+    assert set(model.policy.decoder.parameters()) <= set(model.policy.optimizer.param_groups[0]["params"])
+
+
+@pytest.mark.parametrize(
+    ("head", "space"), [(heads.Squashed(), spaces.Box(-1, 1)), (heads.Coins(), spaces.MultiBinary(3))]
+)
+def test_own_heads_with_other_actions(head, space):
+    model = model_for(make_vec_env(lambda: More({"actions": space}), 4), head=head).learn(1000)
+    assert (model.predict(np.zeros(1, np.float32), deterministic=True)[0] > 0.3).all()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"force": Force((2, 0), lambda obs: torch.rand(len(obs["features"])) < 0.3)},
+        {"mask_fn": lambda obs: (torch.rand(obs["action_mask"].shape) < 0.7) | (torch.arange(4) == 0)},
+    ],
+)
+def test_a_random_rule_is_an_error_in_the_learner(rule):
+    with pytest.raises(ValueError, match="stored action .* is illegal.*observation alone"):
+        model_for(pairs(), **rule).learn(256)
+
+
+def test_frame_stacking_over_the_mask_is_told_and_the_fix_works():
+    def lenient():
+        return gym.wrappers.FlattenObservation(Scripted(spaces.MultiDiscrete([8, 8]), [[1, 0] * 8] * 9, method=True))
+
+    with pytest.warns(UserWarning, match="last mask forbade.*stacks"):
+        model_for(VecFrameStack(make_vec_env(lambda: MaskInObservation(lenient()), 2), 4)).learn(64)
+    inner = make_vec_env(lenient, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model_for(VecMaskInObservation(VecFrameStack(inner, 4))).learn(64)
+    assert not np.any(np.array(inner.envs[0].unwrapped.actions) % 2)
+
+
+def test_a_flattened_mask_is_told():
+    with pytest.warns(UserWarning, match="finds no mask.*flattens"):
+        model_for(gym.wrappers.FlattenObservation(Pairs()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model_for(Pairs({"mask": None}), mask_key=None)
+
+
+def test_a_vec_env_with_its_own_masks():
+    class Masks(VecEnvWrapper):
+        def action_masks(self):
+            return np.stack(self.get_attr("legal"))
+
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            return self.venv.step_wait()
+
+    def make():
+        env = gym.wrappers.FilterObservation(gym.wrappers.TimeLimit(Pairs(), 7), ["features"])
+        return gym.wrappers.FlattenObservation(env)
+
+    env = VecMaskInObservation(VecNormalize(Masks(make_vec_env(make, 3)), norm_reward=False))
+    assert evaluate_policy(model_for(env).learn(2000), env)[0] > 6
+    with pytest.raises(ValueError, match="Neither the VecEnv nor"):
+        VecMaskInObservation(pairs())
+
+
+def test_an_all_zero_float_mask_for_bits():
+    env = Scripted(spaces.MultiBinary(2), [[0, 0]] * 9)
+    model_for(MaskInObservation(env, mask_space=spaces.Box(0.0, 1.0, (2,)))).learn(64)
+    assert np.array(env.actions).tolist() == [[0, 0]] * 64
+
+
+def test_a_grid_of_axes_is_told_and_the_fix_works():
+    env = Scripted(spaces.MultiDiscrete([[2, 2], [2, 2]]), [[0, 1, 1, 0, 1, 0, 0, 1]] * 9)
+    with pytest.raises(ValueError, match="only a flat MultiDiscrete.*FlattenActions"):
+        model_for(MaskInObservation(env))
+    model_for(MaskInObservation(FlattenActions(env))).learn(64)
+    assert np.array(env.actions).tolist() == [[[1, 0], [0, 1]]] * 64

@@ -79,3 +79,9 @@ def module_logits(module, obs):
 
 def learner_of(algorithm):
     return algorithm.learner_group._learner
+
+
+def lone_module(config, env):
+    """The module that a config would build for an environment, with no algorithm and no Ray."""
+    spaces = {"default_policy": (env.observation_space, env.action_space)}
+    return config.get_multi_rl_module_spec(spaces=spaces).build()["default_policy"]

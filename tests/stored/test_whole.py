@@ -57,7 +57,9 @@ def test_bins_force_and_a_users_subclass(things):
 
 
 @pytest.mark.parametrize("name", ["ppo-own-filtered", "ppo-nested", "ppo-old", "appo-own", "dqn-own", "sac-own"])
-def test_an_algorithm_trains_on(checkpoints, name, local_ray):
+def test_an_algorithm_trains_on(checkpoints, name, request):
+    if "appo" in name:
+        request.getfixturevalue("local_ray")
     obs, expected = torch.load(checkpoints / "expected.pt")[name]
     algorithm = Algorithm.from_checkpoint(str(checkpoints / name))
     try:

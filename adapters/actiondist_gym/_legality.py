@@ -1,0 +1,96 @@
+"""Judging one action by one mask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from numpy.typing import NDArray
+
+from actiondist._checks import check_actions, check_not_empty, in_part
+from actiondist._tensors import Action, Mask
+from actiondist.distributions._composite import Composite, by_part
+from actiondist.masks._flags import as_flags
+from actiondist_gym._mask_forms import form_for
+from actiondist_gym._spaces import Grid, is_continuous, parts_of
+
+_CPU = torch.device("cpu")
+
+
+class IllegalAction(ValueError):
+    """The mask was read, and it forbids the action."""
+
+
+class Legality:
+    """Reads masks as the head from `head_for` would, from the spaces alone."""
+
+    def __init__(self, action_space: Space[Any], mask_space: Space[Any] | None) -> None:
+        parts, masks = parts_of(action_space), parts_of(mask_space) or {}
+        self._parts: dict[Any, Legality] = {
+            key: in_part(key, Legality, part, masks.get(key)) for key, part in (parts or {}).items()
+        }
+        self._is_discrete = parts is None and not is_continuous(action_space)
+        if self._is_discrete:
+            self._grid, self._form = Grid.of(action_space), form_for(action_space, mask_space)
+            self._starts = np.cumsum([0, *self._form.softmaxes()[:-1]])
+
+    def check(self, mask: Mask, action: Action = None, *, allow_empty: bool = False) -> None:
+        """Raises, naming the part and the axis, if the mask is empty or forbids the action.
+
+        With `allow_empty`, a part that has an empty mask is taken not to apply.
+        """
+        if self._parts:
+            keys = list(self._parts)
+            masks, actions = by_part(mask, keys, "mask"), by_part(action, keys, "action")
+            for key, part in self._parts.items():
+                in_part(key, lambda: part.check(masks.get(key), actions.get(key), allow_empty=allow_empty))  # noqa: B023
+        elif self._is_discrete:
+            self._check_axes(mask, action, allow_empty)
+        elif mask is not None:
+            as_flags(mask)  # a switch, which forbids nothing
+
+    def _check_axes(self, mask: Mask, action: Action, allow_empty: bool) -> None:
+        form = self._form
+        flags = np.ones(sum(form.softmaxes()), bool) if mask is None else form.read(mask, (), _CPU).numpy()
+        if flags.ndim != 1:
+            raise ValueError(f"A mask of shape {np.shape(mask)} does not fit one action.")
+        if action is not None:
+            legal = flags[self._starts + self._slots(action)]
+            if legal.all():
+                return
+        empty = ~np.logical_or.reduceat(flags, self._starts)
+        if allow_empty and empty.any():
+            return
+        check_not_empty(torch.from_numpy(empty))
+        if action is not None:
+            where = "" if form.kind == "tuples" else f" on axis {legal.argmin()}"
+            raise IllegalAction(f"The action {np.asarray(action).tolist()} is illegal{where}.")
+
+    def _slots(self, action: Action) -> NDArray[Any]:
+        values, grid = np.asarray(action), self._grid
+        if values.size != len(grid.nvec):
+            raise ValueError(f"The action {values.tolist()} does not have the shape {grid.shape}.")
+        axes = values.ravel() - np.array(grid.start)
+        if ((axes < 0) | (axes >= grid.nvec) | (axes % 1 != 0)).any():
+            check_actions(torch.from_numpy(axes), grid.nvec)
+        slots = axes.astype(int)
+        return np.array([np.ravel_multi_index(tuple(slots), grid.nvec)]) if self._form.kind == "tuples" else slots
+
+
+def check_allowed(policy: Any, action: Action) -> None:
+    """Raises, naming the part, unless a distribution allows the single action."""
+    if policy.log_prob(action).isfinite():
+        return
+    if isinstance(policy, Composite):
+        values, applies = policy._with_placeholders(by_part(action, list(policy.parts), "action"))
+        for key, part in policy._parts.items():
+            if applies.get(key, True):
+                in_part(key, check_allowed, part, values[key])
+    base, where = getattr(policy, "base", policy), ""
+    if not getattr(base, "_is_joint", True):
+        chosen = np.ravel(action) if base is policy else policy.grid.to_axes(action)
+        legal = [axis[int(value)].isfinite() for axis, value in zip(base.logits.split(base.nvec), chosen, strict=True)]
+        where = f" on axis {legal.index(False)}"
+    raise ValueError(f"The action {np.asarray(action).tolist()} is illegal{where}.")

@@ -1,0 +1,1 @@
+"""Wrappers that bring an environment's actions and masks into a form that a policy can use."""

@@ -1,0 +1,1 @@
+"""RLModules, learners and connectors: RLlib's default API stack."""

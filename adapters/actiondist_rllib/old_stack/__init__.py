@@ -1,0 +1,1 @@
+"""ModelV2 and `custom_action_dist`: RLlib's old API stack."""

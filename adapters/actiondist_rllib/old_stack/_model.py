@@ -1,0 +1,154 @@
+"""The old stack's model around RLlib's own, or the user's. It gives final logits."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from ray.rllib.connectors.registry import register_connector
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
+from ray.rllib.policy.view_requirement import ViewRequirement
+from torch import Tensor, nn
+
+from actiondist import MultiCategorical
+from actiondist_gym import Decoder
+from actiondist_rllib._batches import features_of
+from actiondist_rllib._compat import policy_layers
+from actiondist_rllib._settings import Options, input_space
+from actiondist_rllib.old_stack._distribution import ModelDistribution, ZeroPadding
+from actiondist_rllib.old_stack._policy import CopyObservation, refuse_nested, refuse_unguarded
+
+DISTRIBUTION = "actiondist_final_logits"
+
+
+class FinalLogits(ModelDistribution):
+    def __init__(self, inputs: Any, model: HeadModel) -> None:
+        super().__init__(inputs, model)
+        self.padding, self.errors = model.actiondist_padding, model.actiondist_errors
+        self.dist = model.decoder.distribution(self.padding.mend_logits(self.inputs))
+
+    @staticmethod
+    def required_model_output_shape(action_space: Space[Any], model_config: Any) -> int:
+        return spaces.flatdim(action_space)  # unused: the width depends on the mask, so HeadModel sets its own
+
+
+class Inner:
+    """Carries the options in a model's config."""
+
+    options: Options
+    model_config: dict[str, Any] = {}  # where format 1 kept the inner model's settings
+
+    def __init__(self, options: Options) -> None:
+        self.__setstate__({"options": options})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A name is all that RLlib stores, so whoever unpickles a config must learn what it stands for.
+        ModelCatalog.register_custom_action_dist(DISTRIBUTION, FinalLogits)
+        register_connector(CopyObservation.__name__, CopyObservation)
+
+
+class HeadModel(TorchModelV2, nn.Module):
+    """Whatever it does not define is the inner model's."""
+
+    actiondist_errors: list[ValueError] = []  # of the last pass; they matter only if the policy acts on it
+    actiondist_is_ready = False  # the dummy batches are over
+
+    def __init__(
+        self,
+        obs_space: Space[Any],
+        action_space: Space[Any],
+        num_outputs: int,
+        model_config: dict[str, Any],
+        name: str,
+        **_: Any,  # also in custom_model_config, which is the only place that an LSTM wrapper leaves them
+    ) -> None:
+        nn.Module.__init__(self)
+        ours, wrapped = model_config["custom_model_config"], model_config["use_lstm"] or model_config["use_attention"]
+        if wrapped or "inner" not in ours or not model_config["_disable_preprocessor_api"]:
+            raise ValueError("The model's settings changed after configure(), which would lose the mask. Call it last.")
+        refuse_nested(action_space)
+        refuse_unguarded()
+        options = ours["inner"].options
+        self.decoder: Decoder = options.decoder(obs_space, action_space)
+        self.decoder.rehearse()
+        logits = self.actiondist_padding.logits
+        if options.vtrace and not reads_as_plain(self.decoder, logits):
+            raise ValueError(
+                "On the old API stack, APPO and IMPALA take only Discrete actions, or independent axes that count "
+                "from 0. Use the new stack, or wrap the environment in FlattenActions."
+            )
+        TorchModelV2.__init__(self, obs_space, action_space, len(logits), model_config, name)
+        config = {**model_config, **ours["inner"].model_config, **ours.get("inner_settings", {})}
+        self.network = ModelCatalog.get_model_v2(
+            input_space(self.decoder, config), action_space, self.decoder.head.param_size, config, "torch", name
+        )
+        if config["custom_model"] is None:  # a user's own weights are theirs to initialise
+            self.decoder.start_near_uniform(policy_layers(self.network))
+        self.view_requirements = {**self.network.view_requirements, "obs": ViewRequirement(space=obs_space)}
+        self.time_major = self.network.time_major
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "network":
+                raise
+            return getattr(self.network, name)
+
+    @functools.cached_property
+    def actiondist_padding(self) -> ZeroPadding:
+        return ZeroPadding(self.decoder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not key.startswith("actiondist_")}
+
+    def forward(self, input_dict: Any, state: list[Tensor], seq_lens: Any) -> tuple[Tensor, list[Tensor]]:
+        obs = input_dict["obs"]
+        input_dict["obs"] = features_of(self.decoder, obs, self.network.obs_space)  # RLlib gave us a copy
+        params, state_out = self.network(input_dict, state, seq_lens)
+        live, errors = self._live_rows(params, seq_lens), []  # type: ignore[var-annotated]
+        logits = self.decoder(params, obs, live=live, on_error=errors.append)
+        self.actiondist_errors = errors
+        if self.actiondist_is_ready and torch.is_grad_enabled() and "actions" in input_dict and self.training:
+            if errors:
+                raise errors[0]
+            actions = torch.as_tensor(input_dict["actions"], device=logits.device)
+            log_prob = FinalLogits(logits.detach(), self).logp(actions)
+            self.decoder.check_stored(log_prob if live is None else log_prob.where(live, 0.0), actions)
+        return logits, state_out
+
+    def _live_rows(self, params: Tensor, seq_lens: Any) -> Tensor | None:
+        """LSTMs pad their sequences, and so does V-trace. An export passes made-up lengths, and has no padding."""
+        if seq_lens is None or not 0 < len(seq_lens) < len(params) or torch.onnx.is_in_onnx_export():
+            return None
+        steps = torch.arange(len(params) // len(seq_lens), device=params.device)
+        live = steps < torch.as_tensor(seq_lens, device=params.device).unsqueeze(-1)
+        return (live.T if self.time_major else live).reshape(-1)
+
+    def value_function(self) -> Tensor:
+        return self.network.value_function()
+
+    def get_initial_state(self) -> list[Any]:
+        return self.network.get_initial_state()
+
+    def custom_loss(self, policy_loss: Any, loss_inputs: Any) -> Any:
+        return self.network.custom_loss(policy_loss, loss_inputs)
+
+    def metrics(self) -> dict[str, Any]:
+        return self.network.metrics()
+
+
+def reads_as_plain(decoder: Decoder, logits: Tensor) -> bool:
+    """APPO and IMPALA cut a MultiDiscrete's logits into axes and take a softmax of each, whatever the distribution."""
+    space = decoder.action_space
+    if not isinstance(space, spaces.MultiDiscrete):
+        return isinstance(space, (spaces.Discrete, spaces.Box))
+    if space.nvec.ndim != 1 or space.start.any() or len(logits) != space.nvec.sum():
+        return False
+    scores = torch.linspace(-1.0, 2.0, len(logits))
+    plain = MultiCategorical(scores, space.nvec.tolist())
+    return torch.allclose(decoder.distribution(scores).log_prob(plain.mode), plain.log_prob(plain.mode))

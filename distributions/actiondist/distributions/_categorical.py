@@ -1,0 +1,301 @@
+"""The three discrete distributions."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, constraints, register_kl
+
+from actiondist._checks import check_actions
+from actiondist._tensors import (
+    Action,
+    Mask,
+    OnEmpty,
+    Sizes,
+    as_on_empty,
+    as_scores,
+    as_sizes,
+    as_tensor,
+    brief,
+    broadcast,
+    can_check,
+    constant,
+)
+from actiondist.distributions._distribution import ActionDistribution
+from actiondist.distributions._layout import Layout
+from actiondist.distributions._softmax import Softmax, axis_softmaxes
+from actiondist.masks._forms import MaskForm, needs_reading
+
+_Self = TypeVar("_Self", bound="DiscreteDistribution")
+_NO_SHAPE = torch.Size()
+
+
+def _total(values: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, values)
+
+
+class DiscreteDistribution(ActionDistribution):
+    """A softmax for each of `sizes`, over slots that the subclasses give a meaning."""
+
+    nvec: Sizes
+    _is_joint = False
+    _sizes: Sizes
+    _layout: Layout | None
+    _blocks: list[Softmax]
+
+    def _arguments(self) -> dict[str, Any]:
+        sizes = {"nvec": self.nvec} if self._event_shape else {}
+        return {"logits": self.logits, **sizes, "validate_args": self._validate_args}
+
+    def _setup(
+        self, logits: Tensor, mask: Tensor | None, sizes: Sizes, event: torch.Size, on_empty: OnEmpty, check: bool
+    ) -> None:
+        self._sizes = sizes
+        self._batch_shape, self._layout, self._blocks = axis_softmaxes(
+            logits, mask, sizes, as_on_empty(on_empty), check
+        )
+        # Not Distribution.__init__: it would consult torch's global validation switch.
+        self._event_shape, self._validate_args = event, check
+
+    @property
+    def logits(self) -> Tensor:
+        """Normalised log-probabilities, shaped like the input, -inf where illegal."""
+        return self._per_slot(Softmax.logits)
+
+    @property
+    def probs(self) -> Tensor:
+        """Probabilities, shaped like the input, 0 where illegal."""
+        return self._per_slot(Softmax.probs)
+
+    @property
+    def mode(self) -> Tensor:
+        """The most probable action."""
+        return self._action([block.mode() for block in self._blocks])
+
+    @property
+    def support(self) -> constraints.Constraint:
+        highest = torch.tensor(self.nvec, device=self._blocks[0].logp.device) - 1
+        each = constraints.integer_interval(0, highest.reshape(self._event_shape))
+        return constraints.independent(each, 1) if self._event_shape else each
+
+    def sample(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:
+        """Draws legal actions, shaped `sample_shape + batch_shape + event_shape`."""
+        return self._action([block.sample(sample_shape) for block in self._blocks])
+
+    def log_prob(self, value: Action) -> Tensor:
+        """The log-probability of whole actions; exactly -inf for an illegal one."""
+        layout, blocks = self._layout, self._blocks
+        actions = as_tensor(value, blocks[0].logp.device)
+        if actions.shape != self._batch_shape + self._event_shape:
+            actions, batch = self._broadcast(actions)
+            if batch != self._batch_shape:
+                return self.expand(batch).log_prob(actions)
+        # On a CPU, gather finds an action out of range at no cost, unless it is part of a joint index.
+        if not blocks[0].tuned or self._is_joint or actions.is_floating_point():
+            self._check_range(actions)
+        choices = self._choices(actions if actions.dtype == torch.long else actions.long())
+        try:
+            if len(blocks) == 1 or layout is None:
+                logp = blocks[0].log_prob(choices)
+            else:
+                logp = _total(map(Softmax.log_prob, blocks, layout.split_axes(choices)))
+        except RuntimeError:
+            self._check_range(actions)
+            raise
+        if layout and layout.padded and blocks[0].tuned and can_check(logp) and not math.isfinite(logp.detach().sum()):
+            self._check_range(actions)  # it may have landed in padding
+        return logp
+
+    def entropy(self) -> Tensor:
+        """The entropy of the whole action, over what is legal."""
+        return _total(map(Softmax.entropy, self._blocks))
+
+    def expand(self: _Self, batch_shape: Sequence[int], _instance: Any = None) -> _Self:
+        expanded = self.__copy__()
+        expanded._setup(self.logits.expand(*batch_shape, -1), None, self._sizes, self._event_shape, "raise", False)
+        expanded._validate_args = self._validate_args
+        return expanded
+
+    def _action(self, choices: list[Tensor]) -> Tensor:
+        """The action that these choices, one tensor per block, stand for."""
+        return choices[0]
+
+    def _choices(self, actions: Tensor) -> Tensor:
+        return actions
+
+    def _per_slot(self, read: Callable[[Softmax], Tensor]) -> Tensor:
+        layout, values = self._layout, [read(block) for block in self._blocks]
+        return (layout.join(values) if layout else values[0]).contiguous()
+
+    def _broadcast(self, actions: Tensor) -> tuple[Tensor, torch.Size]:
+        """The actions broadcast against this batch, and the batch shape that results."""
+        event, expected = self._event_shape, self._batch_shape + self._event_shape
+        shape = broadcast(actions.shape, expected)
+        if shape is None or (event and actions.shape[-1:] != event):
+            raise ValueError(f"Actions of shape {tuple(actions.shape)} do not fit the shape {tuple(expected)}.")
+        return actions.expand(shape), shape[len(shape) - len(expected) : len(shape) - len(event)]
+
+    def _check_range(self, actions: Tensor) -> None:
+        if self._validate_args and can_check(actions):
+            check_actions(actions if self._event_shape else actions.unsqueeze(-1), self.nvec)
+
+
+class MaskedCategorical(DiscreteDistribution):
+    """One choice among `n` actions, some of which may be illegal.
+
+    Args:
+        logits: Unnormalised log-probabilities `(..., n)`. -inf means illegal.
+        mask: True or 1 where legal. It broadcasts over the batch dimensions.
+        on_empty: What a row with nothing legal does: `"raise"`, or become `"uniform"` with zero
+            gradient, which suits padding and final observations.
+        validate_args: False skips the checks on values. They are on otherwise, whatever torch's
+            global switch says.
+
+    Examples:
+        >>> MaskedCategorical(torch.zeros(3), mask=[1, 0, 1]).probs
+        tensor([0.5000, 0.0000, 0.5000])
+    """
+
+    has_enumerate_support = True
+
+    def __init__(
+        self, logits: Any, mask: Mask = None, *, on_empty: OnEmpty = "raise", validate_args: bool | None = None
+    ) -> None:
+        logits, check = as_scores(logits), validate_args is not False
+        shape = logits.shape
+        self.nvec = (shape[-1],)
+        if needs_reading(mask, logits):
+            mask = MaskForm("choice", self.nvec).read(mask, shape[:-1], logits.device, check)
+        self._setup(logits, mask, self.nvec, _NO_SHAPE, on_empty, check)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """All `n` actions, illegal ones included, along a new first dimension."""
+        values = torch.arange(self.nvec[0], device=self._blocks[0].logp.device)
+        values = values.view(-1, *[1] * len(self._batch_shape))
+        return values.expand(-1, *self._batch_shape) if expand else values
+
+
+class MultiCategorical(DiscreteDistribution):
+    """An independent choice on each of several axes. Actions are `(..., len(nvec))`.
+
+    Args:
+        logits: The logits of the axes side by side, `(..., sum(nvec))`.
+        nvec: The number of values on each axis.
+        mask: Flat like the logits, a tuple with a mask per axis, or stacked `(..., axes, size)`.
+        on_empty: As for `MaskedCategorical`, axis by axis.
+        validate_args: As for `MaskedCategorical`.
+
+    Examples:
+        >>> MultiCategorical(torch.zeros(5), (3, 2), mask=[[1, 0, 1], [0, 1]]).probs
+        tensor([0.5000, 0.0000, 0.5000, 0.0000, 1.0000])
+    """
+
+    def __init__(
+        self,
+        logits: Any,
+        nvec: Sequence[int],
+        mask: Mask = None,
+        *,
+        on_empty: OnEmpty = "raise",
+        validate_args: bool | None = None,
+    ) -> None:
+        self.nvec, check = as_sizes(nvec), validate_args is not False
+        logits = as_scores(logits, sum(self.nvec))
+        if needs_reading(mask, logits):
+            mask = MaskForm("axes", self.nvec).read(mask, logits.shape[:-1], logits.device, check)
+        self._setup(logits, mask, self.nvec, torch.Size([len(self.nvec)]), on_empty, check)
+
+    def _action(self, choices: list[Tensor]) -> Tensor:
+        if self._layout is None:
+            return choices[0].unsqueeze(-1)
+        return choices[0] if len(choices) == 1 else self._layout.join_axes(choices)
+
+    def _choices(self, actions: Tensor) -> Tensor:
+        return actions if self._layout else actions.squeeze(-1)
+
+
+class JointCategorical(DiscreteDistribution):
+    """One softmax over all tuples, so that any set of tuples can be legal. Actions are `(..., len(nvec))`.
+
+    Args:
+        logits: A logit per tuple in row-major order, `(..., prod(nvec))`.
+        nvec: The number of values on each axis.
+        mask: Flat like the logits, or shaped `(..., *nvec)`.
+        on_empty: As for `MaskedCategorical`.
+        validate_args: As for `MaskedCategorical`.
+
+    Examples:
+        >>> JointCategorical(torch.zeros(6), (2, 3), mask=[[0, 0, 0], [0, 0, 1]]).sample()
+        tensor([1, 2])
+    """
+
+    _is_joint = True
+
+    def __init__(
+        self,
+        logits: Any,
+        nvec: Sequence[int],
+        mask: Mask = None,
+        *,
+        on_empty: OnEmpty = "raise",
+        validate_args: bool | None = None,
+    ) -> None:
+        self.nvec, check = as_sizes(nvec), validate_args is not False
+        tuples = math.prod(self.nvec)
+        logits = as_scores(logits, tuples)
+        if needs_reading(mask, logits):
+            mask = MaskForm("tuples", self.nvec).read(mask, logits.shape[:-1], logits.device, check)
+        self._setup(logits, mask, (tuples,), torch.Size([len(self.nvec)]), on_empty, check)
+
+    def _action(self, choices: list[Tensor]) -> Tensor:
+        return unravel(choices[0], self.nvec)
+
+    def _choices(self, actions: Tensor) -> Tensor:
+        return ravel(actions, self.nvec)
+
+
+def _strides(sizes: Sizes, like: Tensor) -> Tensor:
+    return constant(tuple([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]), like)
+
+
+def ravel(tuples: Tensor, sizes: Sizes) -> Tensor:
+    """The row-major index of each tuple."""
+    return (tuples * _strides(sizes, tuples)).sum(-1)
+
+
+def unravel(index: Tensor, sizes: Sizes) -> Tensor:
+    """The inverse of `ravel`."""
+    return index.unsqueeze(-1) // _strides(sizes, index) % constant(sizes, index)
+
+
+def _kl(p: DiscreteDistribution, q: DiscreteDistribution) -> Tensor:
+    batch = broadcast(p.batch_shape, q.batch_shape)
+    if p.nvec != q.nvec or batch is None:
+        raise ValueError(
+            f"KL needs the same actions and batches that broadcast, but p has sizes {brief(p.nvec)} and batch "
+            f"{tuple(p.batch_shape)}, and q has sizes {brief(q.nvec)} and batch {tuple(q.batch_shape)}."
+        )
+    if p.batch_shape != q.batch_shape or p._blocks[0].tuned != q._blocks[0].tuned:
+        p, q = p.expand(batch), q.expand(batch)  # which lays both out alike
+    return _total(map(Softmax.kl, p._blocks, q._blocks))
+
+
+for _family in (MaskedCategorical, MultiCategorical, JointCategorical):
+    register_kl(_family, _family)(_kl)
+
+
+def _from_torch(theirs: Categorical) -> MaskedCategorical:
+    if theirs._param is not vars(theirs).get("probs"):
+        return MaskedCategorical(theirs.logits)
+    possible = theirs.probs > 0  # its own logits would make every action possible
+    return MaskedCategorical(torch.where(possible, theirs.probs, 1.0).log(), possible)
+
+
+register_kl(MaskedCategorical, Categorical)(lambda p, q: _kl(p, _from_torch(q)))
+register_kl(Categorical, MaskedCategorical)(lambda p, q: _kl(_from_torch(p), q))

@@ -1,0 +1,246 @@
+"""The masked softmax behind every discrete distribution. All the tuning is here and in `_layout`.
+
+On a CPU, five facts shape this code:
+
+- `where` branches on each element, so an irregular mask makes it far slower than an addition.
+- `threshold` is the vectorised `where`, forwards and backwards. It is what keeps -inf out of
+  products and gradients out of illegal slots.
+- `exp` has a slow path for -inf; `exp2` and `softmax` have none.
+- Reductions over a short last dimension are not vectorised; over a leading dimension they are.
+- A large temporary costs more to allocate than to fill, and autograd makes many.
+
+For small inputs only the number of calls matters, Python's included.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from actiondist._checks import check_logits, check_not_empty
+from actiondist._tensors import OnEmpty, Sizes, can_check, is_eager, widest_float
+from actiondist.distributions._layout import Layout, cached_layout, layout_for, slots
+
+_SMALL = 2048  # elements; below this, a torch call costs more than its arithmetic
+_HUGE = 32768  # elements; above this, saving passes over them pays for a backward pass in Python
+_SHORT = 16  # float32 lanes in the widest vector register
+_UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
+# As tensors, because torch would wrap and convert a Python number anew on each call.
+_NEG_INF, _ONE_BYTE = torch.tensor(-math.inf, device="cpu"), torch.tensor(1, dtype=torch.uint8, device="cpu")
+_LOG2_E = math.log2(math.e)
+
+
+def _is_tunable(tensor: Tensor) -> bool:
+    """Whether to try the quick path first. Looking at its result would make a GPU wait."""
+    return tensor.is_cpu and is_eager(tensor) and forward_ad._current_level < 0
+
+
+def _mask_quickly(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Right unless an illegal slot holds NaN or +inf, which comes out as NaN."""
+    if mask is None:
+        return scores
+    if scores.numel() <= _SMALL:
+        # The backward pass reads the mask, and by then an environment may have written the next one over it.
+        return torch.where(mask.clone() if scores.requires_grad else mask, scores, _NEG_INF)
+    # As bytes, legal minus 1 is 0 and illegal minus 1 is 255, whose product with alpha overflows to -inf.
+    illegal = mask.view(torch.uint8).clamp_max(1).sub_(_ONE_BYTE)  # any byte but 0 is true
+    return torch.add(scores, illegal, alpha=torch.finfo(scores.dtype).min)
+
+
+def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
+    return torch.threshold(logits, -math.inf, -math.inf) if logits.requires_grad else logits
+
+
+def final_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
+    """The scores with -inf where illegal."""
+    if _is_tunable(scores):
+        logits = _mask_quickly(scores, mask)
+        if math.isfinite(axis_maxima(logits, sizes).sum()):
+            return logits.clone() if logits is scores else cut_gradient_at_illegal(logits)
+
+    logits = scores if mask is None else torch.where(mask.clone(), scores, -math.inf)
+    check = check and can_check(logits)
+    if not check and on_empty == "raise":
+        return logits
+    maxima = axis_maxima(logits, sizes)
+    empty = maxima == -math.inf
+    if check and not maxima.isfinite().all():
+        check_logits(logits, sizes)
+        if on_empty == "raise":
+            check_not_empty(empty)
+    return logits.masked_fill(empty if len(sizes) == 1 else empty[..., slots(sizes, logits)[0]], 0.0)
+
+
+def axis_maxima(logits: Tensor, sizes: Sizes) -> Tensor:
+    logits = logits.detach()
+    if len(sizes) == 1:
+        return logits.amax(-1, keepdim=True)
+    layout = layout_for(logits, sizes)
+    return layout.join_axes([block.amax(-1) for block in layout.split(logits)])
+
+
+class Softmax:
+    """Softmaxes of one length, held as log-probabilities with the choices along `dim`.
+
+    `dim` is an internal matter: arguments and results have the choices last, or not at all. A `stacked`
+    block is `(..., axes, size)`, and its log-probability, entropy and KL are summed over the axes.
+    """
+
+    def __init__(self, logits: Tensor, stacked: bool, tuned: bool) -> None:
+        size = logits.numel() if tuned else 0
+        self.tuned, self.large, self.dim = tuned, size > _SMALL, -1
+        if size > _SMALL // 4 and logits.shape[-1] < _SHORT:
+            self.dim = -logits.dim()
+            logits = logits.movedim(-1, 0)
+        self.logp = logp = logits.log_softmax(self.dim)
+        # NaN, +inf or an empty row each turn a whole softmax to NaN, so one slot tells.
+        witness = logp.detach().select(self.dim, 0) if self.large else logp
+        self.is_sound = not tuned or torch.equal(witness, witness)
+        self._stacked = stacked
+        self._shortcut = logits if size > _HUGE and logp.requires_grad else None
+        self._probs: Tensor | None = None
+
+    def weights(self) -> Tensor:
+        """The probabilities, along `dim`. They may be shared, so never write to them."""
+        logp = self.logp
+        if not self.large or (logp.requires_grad and torch.is_grad_enabled()) or not is_eager(logp):
+            return logp.softmax(self.dim)
+        probs = (logp * _LOG2_E).exp2_() if self._probs is None else self._probs
+        if not probs.is_inference():  # which a later backward pass could not use
+            self._probs = probs
+        return probs
+
+    def logits(self) -> Tensor:
+        return torch.threshold(self.logp, -math.inf, -math.inf).movedim(self.dim, -1)  # a copy, free to be edited
+
+    def probs(self) -> Tensor:
+        probs = self.logp.softmax(self.dim)
+        return (probs.clone() if probs.requires_grad else probs).movedim(self.dim, -1)  # autograd keeps the first
+
+    def mode(self) -> Tensor:
+        return self.logp.argmax(self.dim)
+
+    def sample(self, shape: Sequence[int]) -> Tensor:
+        logp = self.logp
+        if not (self.tuned and is_eager(logp)):
+            # Gumbel-max: a parallel cumulative sum may step by a rounding error at an illegal slot.
+            uniform = torch.rand((*shape, *logp.shape), dtype=widest_float(logp), device=logp.device)
+            return (logp - uniform.clamp_min(1e-37).log().neg().log()).argmax(self.dim)
+        # Inverse CDF. The sum is flat across an illegal slot, so no point can land there.
+        p = self.weights() if self.large else logp.softmax(self.dim)
+        cdf = (p.detach() if p.requires_grad else p).cumsum(self.dim, dtype=torch.float64)
+        if self.dim != -1:
+            if not shape:  # on a short axis, counting beats a binary search
+                return cdf.le_(torch.rand_like(cdf[-1]).mul_(cdf[-1])).sum(0).long()
+            cdf = cdf.movedim(0, -1).contiguous()
+        totals = cdf[..., -1:]
+        if not shape:
+            return torch.searchsorted(cdf, torch.rand_like(totals).mul_(totals), right=True).squeeze(-1)
+        rows = cdf.shape[:-1]
+        points = cdf.new_empty(*rows, math.prod(shape)).uniform_().mul_(totals)
+        return torch.searchsorted(cdf, points, right=True).movedim(-1, 0).reshape((*shape, *rows))
+
+    def log_prob(self, choices: Tensor) -> Tensor:
+        """`choices` has a value per softmax, after any number of sample dimensions."""
+        logp, dim = self.logp, self.dim
+        extra = choices.dim() + 1 - logp.dim()
+        if extra:  # gather all samples along `dim`; expanding `logp` would copy it in the backward pass
+            index = choices.flatten(0, extra - 1).movedim(0, dim)
+            picked = logp.gather(dim, index).movedim(dim, 0).reshape(choices.shape)
+            return self._total(cut_gradient_at_illegal(picked))
+        index = choices.unsqueeze(dim)
+        picked = _log_prob(self._shortcut, self, index) if self._takes_shortcut() else logp.gather(dim, index)
+        picked = cut_gradient_at_illegal(picked)
+        return picked.sum((dim, -2 if dim == -1 else -1)) if self._stacked else picked.squeeze(dim)
+
+    def entropy(self) -> Tensor:
+        if self._takes_shortcut():
+            return self._total(_entropy(self._shortcut, self))
+        return -self._total(self.p_log_p().sum(self.dim))
+
+    def p_log_p(self) -> Tensor:
+        finite = torch.threshold(self.logp, _UNDERFLOW, 0.0)
+        return finite * self.weights() if finite.requires_grad else finite.mul_(self.weights())
+
+    def kl(self, other: Softmax) -> Tensor:
+        logp, logq, dim = self.logp, other.logp, self.dim
+        p = self.weights()
+        gap = torch.threshold(logp, -math.inf, 0.0) - torch.threshold(logq, -math.inf, 0.0)
+        # Where p underflows, a huge gap times a loss weight could still overflow in the backward pass.
+        kl = (p * (gap * p.detach().sign())).sum(dim)
+        forbidden = (logq.isneginf() & ~logp.isneginf()).any(dim)
+        return self._total(kl.masked_fill(forbidden, math.inf))
+
+    def _takes_shortcut(self) -> bool:
+        """A distribution that was built eagerly may yet be used under vmap, or in a compiled loss."""
+        return self._shortcut is not None and is_eager(self.logp) and torch.is_grad_enabled()
+
+    def _total(self, values: Tensor) -> Tensor:
+        return values.sum(-1) if self._stacked else values
+
+
+# These two send a closed-form gradient straight to the logits. For higher derivatives it is written in terms of
+# `logp`, which autograd still tracks. They keep tensors only by `save_for_backward`, which frees them after the
+# backward pass, and write in place only to what was made from `grad`, which may be batched.
+
+
+class _LogProb(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, softmax: Softmax, index: Tensor) -> Tensor:
+        ctx.dim = softmax.dim
+        ctx.save_for_backward(softmax.logp, softmax.weights(), index)
+        return softmax.logp.gather(softmax.dim, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logp, probs, index = ctx.saved_tensors
+        probs = logp.softmax(ctx.dim) if torch.is_grad_enabled() else probs
+        return (probs * -grad).scatter_add_(ctx.dim, index, grad), None, None
+
+
+class _Entropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, softmax: Softmax) -> Tensor:
+        ctx.dim, terms = softmax.dim, softmax.p_log_p()
+        total = terms.sum(softmax.dim, keepdim=True)
+        ctx.save_for_backward(softmax.logp, softmax.weights(), terms, total)
+        return -total.squeeze(softmax.dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logp, probs, terms, total = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            probs = logp.softmax(ctx.dim)
+            terms = torch.threshold(logp, _UNDERFLOW, 0.0) * probs
+            total = terms.sum(ctx.dim, keepdim=True)
+        grad = grad.unsqueeze(ctx.dim)
+        return (probs * (total * grad)).addcmul_(terms, grad, value=-1), None
+
+
+_log_prob: Callable[..., Tensor] = _LogProb.apply
+_entropy: Callable[..., Tensor] = _Entropy.apply
+
+
+def axis_softmaxes(
+    scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool
+) -> tuple[torch.Size, Layout | None, list[Softmax]]:
+    """A masked softmax for each axis of a flat row: the batch shape, the layout and its blocks."""
+    tuned = _is_tunable(scores)
+    logits = _mask_quickly(scores, mask) if tuned else final_logits(scores, mask, sizes, on_empty, check)
+    if logits is scores and scores.requires_grad and (len(sizes) > 1 or scores.numel() > _HUGE):
+        logits = scores.clone()  # a gather and the shortcut both keep it, and the caller may yet edit theirs
+    layout = (cached_layout if tuned else layout_for)(logits, sizes) if len(sizes) > 1 else None
+    blocks = []
+    for piece in layout.split(logits) if layout else (logits,):
+        blocks.append(Softmax(piece, layout is not None, tuned))
+        if not blocks[-1].is_sound:  # raise, or repair what may be repaired
+            logits = final_logits(scores, mask, sizes, on_empty, check)
+            pieces = layout.split(logits) if layout else (logits,)
+            blocks = [Softmax(piece, layout is not None, tuned) for piece in pieces]
+            break
+    return logits.shape[:-1], layout, blocks

@@ -1,0 +1,111 @@
+"""The head for actions of which only some tuples are legal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from actiondist._tensors import OnEmpty, Sizes, as_sizes, widest_float
+from actiondist.distributions._categorical import JointCategorical, ravel
+from actiondist.heads._axis_transforms import AxisTransforms, Transforms, as_transforms, needs_axes
+from actiondist.heads._discrete import DiscreteHead
+from actiondist.masks._flags import over_tuples
+from actiondist.masks._forms import MaskForm
+
+Factorization = Literal["table", "additive", "sequential"]
+
+MAX_TUPLES = 2**26  # 256 MiB of float32 logits for each row of a batch
+
+
+def check_table_size(sizes: Sizes) -> int:
+    if (tuples := math.prod(sizes)) > MAX_TUPLES:
+        raise ValueError(
+            f"These axes make more tuples than the limit of {MAX_TUPLES:,}, and a joint head holds a "
+            "logit for each. Use MultiCategoricalHead if the axes are independent, or a CompositeHead "
+            "with a JointHead over only the axes that constrain each other."
+        )
+    return tuples
+
+
+class JointHead(DiscreteHead):
+    """A choice among tuples, any set of which can be legal. It gives a `JointCategorical`.
+
+    Args:
+        nvec: The number of values on each axis. Their product may be at most 2**26.
+        factorization: `"table"` has a parameter per tuple. `"additive"` has `sum(nvec)`, adds one
+            score per axis and normalises over the legal tuples. `"sequential"` has `sum(nvec)` and
+            picks axis by axis among the values that still have a legal completion.
+        transforms: Applied to every axis, or a dict from an axis's number to its own. A table is a
+            single unordered axis of tuples.
+        on_empty: As for `MaskedCategorical`.
+        validate_args: As for `MaskedCategorical`.
+
+    Examples:
+        >>> legal = [[1, 1, 1], [1, 1, 0]]
+        >>> JointHead((2, 3))(torch.zeros(6), legal).probs
+        tensor([0.2000, 0.2000, 0.2000, 0.2000, 0.2000, 0.0000])
+        >>> JointHead((2, 3), factorization="sequential")(torch.zeros(5), legal).probs
+        tensor([0.1667, 0.1667, 0.1667, 0.2500, 0.2500, 0.0000])
+    """
+
+    def __init__(
+        self,
+        nvec: Sequence[int],
+        *,
+        factorization: Factorization = "table",
+        transforms: Transforms = (),
+        on_empty: OnEmpty = "raise",
+        validate_args: bool | None = None,
+    ) -> None:
+        sizes, transforms = as_sizes(nvec), as_transforms(transforms)
+        tuples = check_table_size(sizes)
+        if factorization not in ("table", "additive", "sequential"):
+            raise ValueError(f"factorization must be 'table', 'additive' or 'sequential', not {factorization!r}.")
+        scored = (tuples,) if factorization == "table" else sizes
+        if scored != sizes and needs_axes(transforms):
+            raise ValueError(
+                "A table has one score per tuple, so it has no axis for Ordinal or for per-axis transforms "
+                "to act on. Pass factorization='additive' or 'sequential'."
+            )
+        form = MaskForm("tuples", sizes)
+        super().__init__(form, sum(scored), AxisTransforms(transforms, scored), on_empty, validate_args)
+        self.factorization = factorization
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"nvec": self.nvec, "factorization": self.factorization, **super()._arguments()}
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, factorization={self.factorization!r}"
+
+    def _distribution(self, logits: Tensor, mask: Tensor | None) -> JointCategorical:
+        return JointCategorical(logits, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)
+
+    def _only(self, action: Tensor) -> Tensor:
+        return torch.arange(self._sizes[0], device=action.device) == ravel(action, self.nvec).unsqueeze(-1)
+
+    def _scores(self, params: Tensor, mask: Tensor | None) -> Tensor:
+        scores: Tensor = self.transforms(params)
+        if self.factorization == "additive":
+            # In float32, a large score on one axis would swallow the differences on another.
+            return over_tuples(scores.to(widest_float(scores)), self.nvec, torch.add)
+        return _sequential(scores, self.nvec, mask) if self.factorization == "sequential" else scores
+
+
+def _sequential(scores: Tensor, sizes: Sizes, mask: Tensor | None) -> Tensor:
+    legal = over_tuples(scores != -math.inf, sizes, torch.logical_and)
+    if mask is not None:
+        legal = legal & mask
+    steps, completable = [], legal
+    for axis in reversed(scores.split(list(sizes), -1)):
+        options = completable.unflatten(-1, (-1, axis.shape[-1]))  # (..., prefixes, values)
+        completable = options.any(-1)
+        logits = torch.where(options, axis.unsqueeze(-2), -math.inf)
+        steps.append(torch.where(completable.unsqueeze(-1), logits, 0.0).log_softmax(-1))
+    table = steps.pop().flatten(-2)
+    while steps:
+        table = (table.unsqueeze(-1) + steps.pop()).flatten(-2)
+    return torch.where(legal, table, -math.inf)

@@ -1,0 +1,63 @@
+"""A head for ordered actions that always has a single peak."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actiondist._tensors import OnEmpty, as_sizes, constant
+from actiondist.distributions._layout import slots
+from actiondist.heads._categorical import IndependentHead
+from actiondist.heads._transforms import Ordinal
+
+_LIMIT = 10.0  # far beyond what moves a probability, and near enough that nothing overflows
+
+
+class UnimodalHead(IndependentHead):
+    """A truncated Poisson on each axis, so probabilities rise to one peak and then fall.
+
+    Bin `k` of `n` gets the logit `log(rate**k / k!) / temperature` (Zhu et al. 2024, arXiv 2408.00309).
+    The network gives a number `a` for every axis and then a number `b` for every axis, however many bins
+    there are: `rate = n / 2 * log2(1 + exp(a))` and `temperature = n / 2 * exp(b)`. Zeros put a low, wide
+    peak in the middle.
+
+    Args:
+        nvec: The number of bins on each axis, or one number for a single choice.
+        on_empty: As for `MaskedCategorical`.
+        validate_args: As for `MaskedCategorical`.
+
+    Examples:
+        >>> UnimodalHead(5)(torch.zeros(2)).probs
+        tensor([0.1492, 0.2153, 0.2354, 0.2188, 0.1813])
+    """
+
+    def __init__(
+        self, nvec: int | Sequence[int], *, on_empty: OnEmpty = "raise", validate_args: bool | None = None
+    ) -> None:
+        scalar = isinstance(nvec, numbers.Integral)
+        sizes = as_sizes([nvec] if scalar else nvec)
+        super().__init__(sizes, scalar, 2 * len(sizes), [Ordinal()], on_empty, validate_args)
+
+    def _arguments(self) -> dict[str, Any]:
+        nvec = self.nvec[0] if self._scalar else self.nvec
+        return {"nvec": nvec, "on_empty": self._on_empty, "validate_args": self._validate}
+
+    def _scores(self, params: Tensor, mask: Tensor | None) -> Tensor:
+        # Keep NaN and inf out of the gradient, yet let them show in the result, where a mask may hide them.
+        pairs = params.clone().unflatten(-1, (2, len(self.nvec)))
+        fault = (pairs.detach() * 0).sum(-2)
+        a, b = pairs.nan_to_num(0.0).clamp(-_LIMIT, _LIMIT).unbind(-2)
+        per_axis = torch.stack([a.exp().log1p().log(), (-b).exp(), fault], -2)
+        axis, rank = slots(self.nvec, params)
+        index = axis.expand(*per_axis.shape[:-1], -1)
+        log_rate, sharpness, fault = per_axis.gather(-1, index).unbind(-2)
+        half = constant(self.nvec, params, params.dtype)[axis] / 2
+        # Each bin's logit exceeds the last by log(rate / k) / temperature. That falls with k, so the
+        # running sum has one peak even after rounding.
+        steps = (log_rate + (half / math.log(2) / rank.clamp_min(1).to(params)).log()) * (sharpness / half)
+        return super()._scores(steps, mask) + fault

@@ -1,0 +1,1 @@
+"""Masks: the one place that decides what their forms mean."""

@@ -1,0 +1,75 @@
+"""Turning what people write into tensors of flags."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actiondist._tensors import Mask, Sizes, as_tensor, can_check
+
+
+def as_values(mask: Mask, device: torch.device | None = None, name: str = "mask") -> Tensor:
+    try:
+        return as_tensor(mask, device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"The {name} must be a tensor, array or rectangular list of 0 and 1, but this "
+            f"{type(mask).__name__} is not ({error})."
+        ) from error
+
+
+def as_flags(mask: Mask, device: torch.device | None = None, check: bool = True, name: str = "mask") -> Tensor:
+    """A bool tensor of any shape."""
+    values = as_values(mask, device, name)
+    if values.dtype == torch.bool:
+        return values
+    flags = values.bool()
+    if check and can_check(values) and not torch.equal(flags.to(values.dtype), values):
+        raise ValueError(
+            f"The {name} may hold only 0 and 1, but it holds {values[flags != values][0].item()}. The usual "
+            "cause is an observation filter or normalisation that also changed the mask: exclude the mask "
+            "from it. For a list of legal indices, use mask_from_indices()."
+        )
+    return flags
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape that nested sequences would have as an array, going by their first items."""
+    if isinstance(value, (list, tuple)):
+        return (len(value), *(shape_of(value[0]) if value else ()))
+    return tuple(getattr(value, "shape", ()))
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Applies `function` to each tensor in nested dicts, tuples and lists, and keeps all else."""
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, part) for key, part in value.items()}
+    if isinstance(value, (tuple, list)):
+        return tuple([map_tensors(function, part) for part in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor), value)
+    return found
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenates along the last dimension, broadcasting the others."""
+    batch = torch.broadcast_shapes(*[part.shape[:-1] for part in parts])
+    return torch.cat([part.expand(*batch, -1) for part in parts], -1)
+
+
+def over_tuples(per_axis: Tensor, sizes: Sizes, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """From a value per slot of each axis to one per tuple, in row-major order.
+
+    Each step at least doubles the table, so the loop is short and costs less than twice its last step.
+    """
+    table, *others = torch.split(per_axis, list(sizes), -1)
+    for axis in others:
+        table = combine(table.unsqueeze(-1), axis.unsqueeze(-2)).flatten(-2)
+    return table

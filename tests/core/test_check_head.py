@@ -1,0 +1,141 @@
+"""`check_head` passes sound heads, and names the promise that a broken one breaks."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, Independent, Normal, register_kl
+
+from actiondist import CategoricalHead, CompositeHead, GaussianHead, Head, MaskedCategorical
+from actiondist.testing import check_head
+from tests import heads
+from tests.core import oracle
+
+MASK = [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("name", oracle.CASES)
+def test_our_heads(name):
+    case = oracle.CASES[name]
+    check_head(case.make(), case.inputs((2,))[1])
+
+
+@pytest.mark.parametrize(
+    ("head", "mask"),
+    [
+        (GaussianHead((2, 2), center=3.0), None),
+        (heads.Plain(4), MASK),
+        (heads.Plain(4), torch.tensor([MASK] * 4)),
+        (heads.Duck(), [1, 0, 1, 0, 1, 1, 0]),
+        (heads.UpTo(4), [0]),
+        (heads.UpTo(4), [2]),
+        (heads.Squashed(), None),
+        (heads.Coins(), None),
+        (heads.NeverFirst(4), MASK),
+        (
+            CompositeHead(
+                {"kind": heads.Plain(3), "pair": heads.Duck(), "power": heads.Squashed(), "coins": heads.Coins()},
+                only_if={"pair": ("kind", 1), "power": ("kind", [0, 2])},
+                optional=["coins"],
+            ),
+            {"kind": [1, 0, 1], "pair": [0] * 7, "coins": [0, 0, 0]},
+        ),
+    ],
+)
+def test_sound_heads(head, mask):
+    seed = torch.get_rng_state()
+    check_head(head, mask)
+    assert torch.equal(torch.get_rng_state(), seed)
+    assert all(weight.dtype == torch.float32 for weight in getattr(head, "parameters", list)())
+
+
+def fill(params, mask, value=-math.inf):
+    return params if mask is None else params.masked_fill(mask == 0, value)
+
+
+def head_with(**methods):
+    sound = {
+        "param_size": 4,
+        "logits": lambda self, params, mask=None: fill(params, mask),
+        "distribution": lambda self, logits: MaskedCategorical(logits),
+    }
+    head = type("Broken", (Head,), sound | methods)()
+    head.weight = nn.Parameter(torch.ones(()))
+    return head
+
+
+def distribution_with(**methods):
+    kind = type("Broken", (Categorical,), methods)
+    return head_with(distribution=lambda self, logits: kind(logits=logits))
+
+
+def remembering(self, params, mask=None):
+    self.last_mask = mask
+    return params
+
+
+def wrong_kl():
+    head = distribution_with()
+    kind = type(head(torch.zeros(4)))
+    register_kl(kind, kind)(lambda p, q: p.entropy())
+    return head
+
+
+def python_random(self, shape=()):
+    generator = torch.Generator().manual_seed(random.getrandbits(32))
+    noise = torch.rand((*shape, *self.logits.shape), generator=generator)
+    return (self.logits - (-noise.log()).log()).argmax(-1)
+
+
+def doubled(self, shape=()):
+    return Categorical(logits=2 * self.logits).sample(shape)
+
+
+class Clipped(Normal):
+    def sample(self, shape=()):
+        return super().sample(shape).clamp_min(0)
+
+
+BROKEN = [
+    ("contract", lambda: object()),
+    ("contract", lambda: head_with(param_size=None)),
+    ("shapes", lambda: head_with(logits=lambda self, params, mask=None: fill(params, mask).reshape(-1, 4))),
+    ("shapes", lambda: head_with(distribution=lambda self, logits: Normal(logits.exp(), 1.0))),
+    ("shapes", lambda: head_with(distribution=lambda self, logits: logits.softmax(-1))),
+    ("rows", lambda: head_with(logits=lambda self, params, mask=None: fill(params / (1 + params.std()), mask))),
+    ("inputs", lambda: head_with(logits=lambda self, params, mask=None: fill(params.mul_(2), mask))),
+    ("two stages", lambda: head_with(forward=lambda self, params, mask=None: MaskedCategorical(2 * params, mask))),
+    ("two stages", lambda: head_with(distribution=lambda self, logits: MaskedCategorical(logits * self.weight))),
+    ("two stages", lambda: head_with(logits=remembering, distribution=lambda s, x: MaskedCategorical(x, s.last_mask))),
+    ("sampling", lambda: distribution_with(sample=doubled)),
+    ("sampling", lambda: distribution_with(sample=python_random)),
+    ("sampling", lambda: distribution_with(log_prob=lambda self, a: Categorical.log_prob(self, a) + 0.1)),
+    ("sampling", lambda: head_with(distribution=lambda self, logits: Independent(Clipped(logits.tanh(), 1.0), 1))),
+    ("mode", lambda: distribution_with(mode=property(lambda self: self.logits.argmin(-1)))),
+    ("entropy", lambda: distribution_with(entropy=lambda self: Categorical.entropy(self) / math.log(2))),
+    ("KL", wrong_kl),
+    ("gradients", lambda: head_with(logits=lambda self, params, mask=None: fill(params.detach(), mask))),
+    ("gradients", lambda: head_with(logits=lambda self, params, mask=None: fill(params + params.detach(), mask))),
+    ("gradients", lambda: distribution_with(entropy=lambda s: -(s.probs * s.logits).nan_to_num().sum(-1))),
+    ("mask", lambda: head_with(logits=lambda self, params, mask=None: params)),
+    ("mask", lambda: head_with(logits=lambda self, params, mask=None: fill(params, mask, -1e9))),
+    ("mask", lambda: head_with(logits=lambda self, params, mask=None: fill(params, mask, -20.0))),
+    ("mask", lambda: head_with(logits=lambda s, x, mask=None: fill(x, None if mask is None else mask.flip(-1)))),
+    ("padding", lambda: head_with(padding_logits=lambda self, like: like.new_full((4,), -math.inf))),
+    ("padding", lambda: head_with(is_empty=lambda self, params, mask=None: params.isfinite().all(-1))),
+    ("force", lambda: head_with(force=lambda self, mask, action, where: mask)),
+    ("force", lambda: head_with(force=lambda self, mask, action, where: CategoricalHead(4).force(mask, action, True))),
+]
+
+
+@pytest.mark.parametrize(("promise", "make"), BROKEN)
+def test_broken_heads(promise, make):
+    with pytest.raises(AssertionError, match=f"breaks the promise '{promise}'"):
+        check_head(make(), MASK)
+
+
+def test_each_promise_in_the_docstring_has_a_broken_head():
+    rows = [line.split("|")[1].strip() for line in check_head.__doc__.splitlines() if line.strip().startswith("| ")]
+    assert {name for row in rows[1:] for name in row.split(", ")} == {promise for promise, _ in BROKEN}
