@@ -53,7 +53,7 @@ class Features:
                 raise ValueError(f"obs{list(path) or ''} has the shape {tuple(values.shape)}, not {(*batch, *shape)}.")
             values = _one_hot(values.reshape(batch + shape), grid) if grid else values
             columns.append(values.float().unsqueeze(-1).flatten(len(batch)))
-        return torch.cat(columns, -1).unflatten(-1, self.space.shape)
+        return torch.unflatten(torch.cat(columns, -1), -1, self.space.shape)
 
 
 def _leaves(space: Space[Any], path: Path) -> list[tuple[Path, Space[Any]]]:

@@ -54,7 +54,7 @@ class GridDistribution(ActionDistribution):
         return constraints.independent(each, len(self.grid.shape)) if self.grid.shape else each
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._outward(self.base.sample(sample_shape))
+        return self._outward(self.base.sample(torch.Size(sample_shape)))
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         return self._outward(self.base.enumerate_support(expand))
@@ -67,7 +67,7 @@ class GridDistribution(ActionDistribution):
         return self.base.entropy()
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> GridDistribution:
-        return GridDistribution(self.base.expand(batch_shape), self.grid)
+        return GridDistribution(self.base.expand(torch.Size(batch_shape)), self.grid)
 
     def _outward(self, action: Tensor) -> Tensor:
         return self.grid.from_axes(action if self.base.event_shape else action.unsqueeze(-1))

@@ -205,7 +205,7 @@ def test_an_all_zero_float_mask_for_bits():
 
 def test_a_grid_of_axes_is_told_and_the_fix_works():
     env = Scripted(spaces.MultiDiscrete([[2, 2], [2, 2]]), [[0, 1, 1, 0, 1, 0, 0, 1]] * 9)
-    with pytest.raises(ValueError, match="only a flat MultiDiscrete.*FlattenActions"):
+    with pytest.raises(ValueError, match="(?s)only a flat MultiDiscrete.*FlattenActions"):
         model_for(MaskInObservation(env))
     model_for(MaskInObservation(FlattenActions(env))).learn(64)
     assert np.array(env.actions).tolist() == [[[1, 0], [0, 1]]] * 64

@@ -232,7 +232,7 @@ def axis_softmaxes(
     """A masked softmax for each axis of a flat row: the batch shape, the layout and its blocks."""
     tuned = _is_tunable(scores)
     logits = _mask_quickly(scores, mask) if tuned else final_logits(scores, mask, sizes, on_empty, check)
-    if logits is scores and scores.requires_grad and (len(sizes) > 1 or scores.numel() > _HUGE):
+    if logits is scores and scores.requires_grad and (len(sizes) > 1 or (tuned and scores.numel() > _HUGE)):
         logits = scores.clone()  # a gather and the shortcut both keep it, and the caller may yet edit theirs
     layout = (cached_layout if tuned else layout_for)(logits, sizes) if len(sizes) > 1 else None
     blocks = []
