@@ -1,6 +1,6 @@
-"""PPO with no RL framework. Between masked, joint and ordinal tasks, only the head changes.
+"""PPO with no RL framework. Between the tasks, only the head changes.
 
-python examples/ppo_plain_torch.py {masked,joint,ordinal} [--steps N] [--seed N]
+python examples/ppo_plain_torch.py {masked,joint,autoregressive,ordinal} [--steps N] [--seed N]
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from gymnasium.wrappers import vector
 from torch import Tensor, nn
 
-from actiondist import CategoricalHead, Head, JointHead, MultiCategoricalHead, Ordinal
+from actiondist import AutoregressiveHead, CategoricalHead, Head, JointHead, MultiCategoricalHead, Ordinal
 from actiondist_gym import BinActions
 
 ENVS, HORIZON, EPOCHS, MINIBATCHES = 16, 128, 10, 8
@@ -75,7 +75,7 @@ def rollouts(envs: gym.vector.VectorEnv, agent: Agent, gamma: float, seed: int) 
 
 
 def ppo_loss(agent: Agent, batch: dict[str, Tensor]) -> Tensor:
-    policy = agent.policy(batch["obs"], batch.get("mask"))
+    policy = agent.policy(batch["obs"], batch.get("mask")).along(batch["action"])
     ratio = (policy.log_prob(batch["action"]) - batch["logp"]).exp()
     gain = torch.min(ratio * batch["advantage"], ratio.clamp(1 - CLIP, 1 + CLIP) * batch["advantage"])
     return (0.5 * (agent.value(batch["obs"]) - batch["return"]).square() - gain).mean()
@@ -141,6 +141,7 @@ class BestOffer(gym.Env[Any, Any]):
 TASKS: dict[str, tuple[Callable[[], gym.Env[Any, Any]], Head]] = {
     "masked": (lambda: BestOffer(gym.spaces.Discrete(8)), CategoricalHead(8)),
     "joint": (lambda: BestOffer(gym.spaces.MultiDiscrete([3, 4])), JointHead((3, 4))),
+    "autoregressive": (lambda: BestOffer(gym.spaces.MultiDiscrete([3, 4])), AutoregressiveHead((3, 4))),
     "ordinal": (lambda: BinActions(gym.make("Pendulum-v1"), 11), MultiCategoricalHead([11], transforms=[Ordinal()])),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from actiondist.distributions._foreign import complete
 from actiondist.distributions._softmax import final_logits
 from actiondist.heads._axis_transforms import Transforms, as_transforms
 from actiondist.heads._head import AdoptedHead, zero_params
-from actiondist.heads._padding import check_rows, live_logits, with_stand_ins
+from actiondist.heads._padding import live_logits, with_stand_ins
 from actiondist.masks._flags import map_tensors
 from actiondist_gym import _rules
 from actiondist_gym._features import Features, feature_keys_of
@@ -28,8 +29,8 @@ from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
 from actiondist_gym._rows import as_rows, usable_rows
-from actiondist_gym._spaces import Observation, parts_of
-from actiondist_gym._table import ActionTable, keeps_scores
+from actiondist_gym._spaces import Observation, map_leaves, parts_of
+from actiondist_gym._table import ActionTable
 
 OnError = Callable[[ValueError], object]
 _Step = Callable[[Tensor, Observation, Tensor | None], Tensor]
@@ -103,9 +104,11 @@ class Decoder(Stored, nn.Module):
         self.feature_keys = feature_keys_of(observation_space, self.mask_key, feature_keys)
         self._features, self._table = Features(observation_space, self.feature_keys), None
         self.feature_space = self._features.space
-        self._wants_mask = mask_key is not None and mask_space is None and mask_fn is None
+        self._wants_mask = mask_key is not None and mask_space is None
         self._has_rules = any(rule is not None for rule in (mask_fn, logits_fn, force))
-        if mask_fn is not None:
+        if mask_fn is not None and getattr(head, "follows_paths", False):
+            mask_space = None  # its mask may hold functions
+        elif mask_fn is not None:
             mask_space = _rules.row_space(self._given_mask(_rules.probe(observation_space)))
         if head is None:
             self.head = head_for(action_space, mask_space=mask_space, transforms=transforms)
@@ -124,20 +127,31 @@ class Decoder(Stored, nn.Module):
         return self._features(obs)
 
     def forward(
-        self, params: Tensor, obs: Observation, *, live: Tensor | None = None, on_error: OnError | None = None
+        self,
+        params: Tensor,
+        obs: Observation,
+        *,
+        action: Action = None,
+        greedy: bool = False,
+        live: Tensor | None = None,
+        on_error: OnError | None = None,
     ) -> Tensor:
         """The final logits for the network's output, with any batch shape.
 
         Args:
             params: Shaped `(..., head.param_size)`.
             obs: With the same batch dimensions.
+            action: In a learner, the stored action. A head that follows paths gives the logits along its path.
+            greedy: With no `action`, such a head takes the greedy path, and not one that it draws.
             live: False in rows that do not count, such as padding and final observations. They get
                 `head.padding_logits`, and neither the head nor the user's functions see them.
             on_error: For a caller that cannot tell which rows count. Those that have no legal action are then
                 taken not to, and this function gets the error, which otherwise is raised.
         """
         params = as_scores(params, self.head.param_size, "The model's output")
-        return self._by_rows(self._logits, params, obs, live, on_error)
+        rows = params.dim() - 1
+        action = map_tensors(lambda a: a.reshape(-1, *a.shape[rows:]), action) if self.head.follows_paths else None
+        return self._by_rows(functools.partial(self._logits, action, greedy), params, obs, live, on_error)
 
     def distribution(self, logits: Tensor) -> Any:
         """The head's distribution. If it has no closed form for its entropy or KL, a sample estimates them."""
@@ -146,7 +160,7 @@ class Decoder(Stored, nn.Module):
     def policy(self, params: Tensor, obs: Observation) -> Any:
         """Both stages at once, for a framework that stores no logits."""
         params = as_scores(params, self.head.param_size, "The model's output")
-        if params.dim() != 2 or not (self._is_ours or isinstance(self.head, Stored)):
+        if params.dim() != 2 or not (isinstance(self.head, Stored) or self.head.follows_paths):
             return self.distribution(self(params, obs))
         obs = self._rows(obs, params)
         with _advice():
@@ -156,24 +170,22 @@ class Decoder(Stored, nn.Module):
     @property
     def table(self) -> ActionTable:
         """The actions by number: its `size`, `action(index)`, `index(action)` and `log_probs(policy, like)`."""
-        self._table = self._table or ActionTable(self.action_space)
+        self._table = self._table or ActionTable(self.action_space, self.head)
         return self._table
 
     def q_values(
         self, q: Tensor, obs: Observation, *, live: Tensor | None = None, on_error: OnError | None = None
     ) -> Tensor:
         """Edits Q-values `(..., table.size)`, and makes them -inf where illegal. Rows that do not count are kept."""
+        self.table.check_only_masks(self.head)
         return self._by_rows(self._q_values, as_scores(q, self.table.size, "The Q-values"), obs, live, on_error)
 
     def rehearse(self, *, q_values: bool = False) -> None:
         """Tries the user's functions on a made-up batch, so that a fault shows before the first step."""
         obs, params = _rules.probe(self.observation_space), zero_params(self.head, _rules.PROBE_ROWS)
         scores = params.new_zeros(len(params), self.table.size) if q_values else params
-        if q_values and not keeps_scores(self.head, params):
-            raise ValueError(
-                "Transforms and factorizations shape a policy's logits, and mean nothing for DQN's Q-values. Drop "
-                "them, or use PPO or SAC. To edit Q-values, use logits_fn."
-            )
+        if q_values:
+            self.table.check_only_masks(self.head)
         _rules.edit(self.logits_fn, scores, obs)
         with contextlib.suppress(NoLegalAction):  # only shapes count here, not values
             self._mask(params, obs, None)
@@ -188,7 +200,11 @@ class Decoder(Stored, nn.Module):
     def start_near_uniform(self, network: Any) -> None:
         """Shrinks a network's last layer if the head is ordinal, whose logits are a running sum of that layer's."""
         layers = [m for m in getattr(network, "modules", list)() if isinstance(m, (nn.Linear, nn.Conv2d))]
-        if layers and any(isinstance(module, Ordinal) for module in self.head.modules()):
+        if (
+            layers
+            and not self.head.follows_paths
+            and any(isinstance(module, Ordinal) for module in self.head.modules())
+        ):
             weight, bias = layers[-1].weight.data, layers[-1].bias
             weight.copy_(0.01 * nn.functional.normalize(weight.flatten(1)).view_as(weight))
             if bias is not None:
@@ -211,9 +227,9 @@ class Decoder(Stored, nn.Module):
         )
 
     def check_environment(self, env: Any = None, info: Any = None) -> None:
-        """Raises or warns if the policy has no mask, while an environment or one of its infos seems to give one."""
+        """Raises or warns if the observation has no mask, while an environment or one of its infos seems to give one."""
         if self._wants_mask:
-            report_unseen_mask(env, info)
+            report_unseen_mask(env, info, has_other=self.mask_fn is not None)
 
     def _rows(self, obs: Observation, params: Tensor) -> Observation:
         """What is needed of the observation, as tensors with one batch dimension."""
@@ -244,7 +260,7 @@ class Decoder(Stored, nn.Module):
 
         def run(rows: Tensor | None) -> Tensor:
             result = step(scores, obs, rows)
-            is_unchecked = not self._is_ours and step == self._logits and can_check(result)
+            is_unchecked = not self._is_ours and step != self._q_values and can_check(result)
             if is_unchecked and self.distribution(result.detach()).entropy().isnan().any():
                 raise NoLegalAction("The head's distribution is NaN.")
             return result
@@ -259,13 +275,13 @@ class Decoder(Stored, nn.Module):
                 return run(live)
         except fault as error:
             on_error(error)
-        params = scores if step == self._logits else scores.new_zeros(len(scores), self.head.param_size)
+        params = scores if step != self._q_values else scores.new_zeros(len(scores), self.head.param_size)
         rows = ~self.head.is_empty(params, self._given_mask(obs))
         return run(usable_rows(works, rows if live is None else rows & live))
 
-    def _logits(self, params: Tensor, obs: Observation, live: Tensor | None) -> Tensor:
+    def _logits(self, action: Action, greedy: bool, params: Tensor, obs: Observation, live: Tensor | None) -> Tensor:
         obs = obs if live is None else with_stand_ins(obs, live)
-        return self._masked(_rules.edit(self.logits_fn, params, obs), obs, live)
+        return self._masked(_rules.edit(self.logits_fn, params, obs), obs, live, action, greedy)
 
     def _q_values(self, q: Tensor, obs: Observation, live: Tensor | None) -> Tensor:
         obs = obs if live is None else with_stand_ins(obs, live)
@@ -276,10 +292,11 @@ class Decoder(Stored, nn.Module):
             edited, legal = torch.where(live.unsqueeze(-1), edited, q), legal | ~live.unsqueeze(-1)
         return final_logits(edited, legal, (self.table.size,), "raise", True)
 
-    def _masked(self, params: Tensor, obs: Observation, live: Tensor | None) -> Tensor:
+    def _masked(
+        self, params: Tensor, obs: Observation, live: Tensor | None, action: Action = None, greedy: bool = False
+    ) -> Tensor:
         mask = self._mask(params, obs, live)
-        logits = self.head.logits(params, mask) if live is None else live_logits(self.head, params, mask, live)
-        check_rows(self.head, logits, params.shape[:-1])
+        logits = live_logits(self.head, params, mask, live, action, greedy)
         if not self._is_ours and can_check(logits):  # its distribution may have no checks, or have them switched off
             broken = logits.isnan().any(-1) | logits.isneginf().all(-1)
             if broken.any() and (empty := broken & self.head.is_empty(params, mask)).any():
@@ -287,6 +304,8 @@ class Decoder(Stored, nn.Module):
         return logits
 
     def _mask(self, params: Tensor, obs: Observation, live: Tensor | None) -> Mask:
+        if not self._is_ours and (key := self.mask_key) is not None:
+            map_leaves(_rules.check_within, obs[key], (parts_of(self.observation_space) or {})[key])
         mask = self._given_mask(obs)
         return mask if self.force is None else _rules.narrow(self.force, self.head, mask, obs, params, live)
 

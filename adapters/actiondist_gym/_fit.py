@@ -14,7 +14,9 @@ from torch.distributions import Distribution
 from actiondist import CompositeHead, GaussianHead, Head
 from actiondist._checks import in_part
 from actiondist._tensors import Action
+from actiondist.distributions._actions import ranges_of
 from actiondist.distributions._composite import Composite
+from actiondist.distributions._paths import Path
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import as_head, zero_params
 from actiondist_gym._grid_head import GridHead
@@ -38,7 +40,7 @@ def _fit(fitted: Head, params: Tensor, action_space: Space[Any], mask_space: Spa
     policy = _try_out(fitted, params)
     if parts_of(action_space) is None and not is_continuous(action_space) and not isinstance(fitted, GridHead):
         grid = Grid.of(action_space)
-        counts_from_0 = _ranges(policy) == [range(n) for n in grid.nvec] and len(policy.event_shape) <= 1
+        counts_from_0 = ranges_of(policy) == [range(n) for n in grid.nvec]
         if counts_from_0 and not (grid.is_plain and policy.event_shape == grid.shape):
             fitted = GridHead(fitted, grid, bits_of(action_space, None))
             policy = _try_out(fitted, params)
@@ -62,25 +64,11 @@ def _try_out(head: Head, params: Tensor) -> Distribution:
     return policy
 
 
-def _ranges(policy: Distribution) -> list[range] | None:
-    """The whole numbers that each element of an action may be, if the distribution says."""
-    try:
-        support: Any = policy.support
-    except NotImplementedError:
-        return None
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    if not (hasattr(support, "lower_bound") and hasattr(support, "upper_bound") and support.is_discrete):
-        return None
-    shape = policy.batch_shape + policy.event_shape
-    bounds = [torch.as_tensor(b).expand(shape).flatten().tolist() for b in (support.lower_bound, support.upper_bound)]
-    return [range(int(low), int(high) + 1) for low, high in zip(*bounds, strict=True)]
-
-
 def _check_actions(policy: Distribution, space: Space[Any], head: Head) -> None:
-    parts, ranges = parts_of(space), _ranges(policy)
-    if isinstance(policy, Composite):
-        fits = policy.parts.keys() == (parts or {}).keys() and policy._is_tuple == isinstance(space, spaces.Tuple)
+    parts, ranges = parts_of(space), ranges_of(policy)
+    if isinstance(policy, (Composite, Path)) and not policy.event_shape:
+        is_tuple = policy._is_tuple if isinstance(policy, Composite) else policy.nesting == "tuple"
+        fits = policy.parts.keys() == (parts or {}).keys() and is_tuple == isinstance(space, spaces.Tuple)
         for key, part in (parts or {}).items() if fits else ():
             in_part(key, _check_actions, policy.parts[key], part, head)
     elif ranges is not None and parts is None and not is_continuous(space):
@@ -88,7 +76,7 @@ def _check_actions(policy: Distribution, space: Space[Any], head: Head) -> None:
         fits = policy.event_shape == grid.shape and ranges == grid.ranges()
     else:
         with torch.random.fork_rng(devices=[]):
-            fits = _contains(space, policy.sample(torch.Size([_SAMPLES])))
+            fits = _contains(space, policy.sample(torch.Size([1 if head.follows_paths else _SAMPLES])))
     if not fits:
         raise ValueError(f"{head} does not give actions of {space}. head_for(space) builds a head that does.")
 

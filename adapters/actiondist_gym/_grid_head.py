@@ -48,7 +48,7 @@ class GridDistribution(ActionDistribution):
 
     @property
     def support(self) -> constraints.Constraint:
-        low = torch.tensor(self.grid.start, device=self.logits.device if hasattr(self.base, "logits") else None)
+        low = torch.tensor(self.grid.start, device=getattr(getattr(self.base, "logits", None), "device", None))
         high = low + low.new_tensor(self.nvec) - 1
         each = constraints.integer_interval(low.view(self.grid.shape), high.view(self.grid.shape))
         return constraints.independent(each, len(self.grid.shape)) if self.grid.shape else each
@@ -60,8 +60,10 @@ class GridDistribution(ActionDistribution):
         return self._outward(self.base.enumerate_support(expand))
 
     def log_prob(self, value: Action) -> Tensor:
-        axes = self.grid.to_axes(value)
-        return self.base.log_prob(axes if self.base.event_shape else axes.squeeze(-1))
+        return self.base.log_prob(_inward(value, self.grid, self.base.event_shape))
+
+    def along(self, action: Action) -> GridDistribution:
+        return GridDistribution(self.base.along(_inward(action, self.grid, self.base.event_shape)), self.grid)
 
     def entropy(self) -> Tensor:
         return self.base.entropy()
@@ -70,7 +72,12 @@ class GridDistribution(ActionDistribution):
         return GridDistribution(self.base.expand(torch.Size(batch_shape)), self.grid)
 
     def _outward(self, action: Tensor) -> Tensor:
-        return self.grid.from_axes(action if self.base.event_shape else action.unsqueeze(-1))
+        return self.grid.from_axes(action.unsqueeze(-1).flatten(-1 - len(self.base.event_shape)))
+
+
+def _inward(action: Action, grid: Grid, event: torch.Size) -> Tensor:
+    axes = grid.to_axes(action)
+    return axes.reshape(axes.shape[:-1] + event)
 
 
 def _kl(p: Distribution, q: Distribution) -> Tensor:
@@ -88,16 +95,23 @@ for _other in (GridDistribution, MaskedCategorical, Categorical):
 
 
 class GridHead(Stored, Head):
-    """`base` counts from 0 on a flat row of axes."""
+    """`base` gives the same axes in row-major order, counting from 0."""
+
+    _event: torch.Size
 
     def __init__(self, base: Head, grid: Grid, bits: Bits | None = None) -> None:
         super().__init__()
         self.base, self.grid, self.nvec, self.param_size = base, grid, grid.nvec, base.param_size
-        self._bits = bits
+        self._bits, self.follows_paths = bits, base.follows_paths
+        self._event = base.distribution(base.padding_logits(zero_params(base))).event_shape
         self._declared_mask: Declared = None
 
     def _arguments(self) -> dict[str, Any]:
         return {"base": self.base, "grid": self.grid, "bits": self._bits}
+
+    def forward(self, params: Tensor, mask: Mask = None) -> GridDistribution:
+        params = as_tensor(params)
+        return GridDistribution(self.base(params, self._base_mask(mask, params)), self.grid)
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         params = as_tensor(params)
@@ -107,10 +121,8 @@ class GridHead(Stored, Head):
         return GridDistribution(self.base.distribution(logits), self.grid)
 
     def force(self, mask: Mask, action: Action, where: Any) -> Mask:
-        axes, where = self.grid.to_axes(action), as_tensor(where)
-        if len(self.nvec) == 1 and not self.base.distribution(self.padding_logits(zero_params(self))).event_shape:
-            axes = axes.squeeze(-1)
-        return self.base.force(self._base_mask(mask, where.unsqueeze(-1)), axes, where)
+        action, where = _inward(action, self.grid, self._event), as_tensor(where)
+        return self.base.force(self._base_mask(mask, where.unsqueeze(-1)), action, where)
 
     def read_mask(self, mask: Mask, params: Tensor) -> Mask:
         return self.base.read_mask(self._base_mask(mask, params), params)

@@ -56,7 +56,10 @@ def _composite(
 ) -> CompositeHead:
     masks = {} if mask_space is None else parts_of(mask_space)
     if masks is None:
-        raise ValueError(f"The mask must nest as the action does, with the parts {list(parts)}, unlike {mask_space}.")
+        raise ValueError(
+            f"The mask must nest as the action does, with the parts {list(parts)}, unlike {mask_space}. If one part's "
+            "choice decides what is legal for another, pass an AutoregressiveHead, and nest its table the same way."
+        )
     if not isinstance(transforms, Mapping):
         transforms = {key: transforms for key, part in parts.items() if _has_discrete_part(part)}
     if unknown := [key for key in transforms if key not in parts]:

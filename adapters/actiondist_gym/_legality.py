@@ -39,7 +39,7 @@ class Legality:
     def check(self, mask: Mask, action: Action = None, *, allow_empty: bool = False) -> None:
         """Raises, naming the part and the axis, if the mask is empty or forbids the action.
 
-        With `allow_empty`, a part that has an empty mask is taken not to apply.
+        With `allow_empty`, a part or an axis that has an empty mask is taken not to apply.
         """
         if self._parts:
             keys = list(self._parts)
@@ -56,16 +56,14 @@ class Legality:
         flags = np.ones(sum(form.softmaxes()), bool) if mask is None else form.read(mask, (), _CPU).numpy()
         if flags.ndim != 1:
             raise ValueError(f"A mask of shape {np.shape(mask)} does not fit one action.")
-        if action is not None:
-            legal = flags[self._starts + self._slots(action)]
-            if legal.all():
-                return
-        empty = ~np.logical_or.reduceat(flags, self._starts)
-        if allow_empty and empty.any():
+        legal = np.zeros(len(self._starts), bool) if action is None else flags[self._starts + self._slots(action)]
+        if legal.all():
             return
-        check_not_empty(torch.from_numpy(empty))
-        if action is not None:
-            where = "" if form.kind == "tuples" else f" on axis {legal.argmin()}"
+        empty = ~np.logical_or.reduceat(flags, self._starts)
+        if not allow_empty:
+            check_not_empty(torch.from_numpy(empty))
+        if action is not None and not (legal | empty).all():
+            where = "" if form.kind == "tuples" else f" on axis {(legal | empty).argmin()}"
             raise IllegalAction(f"The action {np.asarray(action).tolist()} is illegal{where}.")
 
     def _slots(self, action: Action) -> NDArray[Any]:

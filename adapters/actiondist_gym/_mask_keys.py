@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 import warnings
@@ -70,18 +71,23 @@ def find_mask(env: gym.Env[Any, Any], obs: Observation, info: Mapping[str, Any],
         if isinstance(source, Mapping) and key in source:
             return fill_free_axes(source[key], env.action_space)
     method = method_of(env, MASK_METHOD)
-    return method and fill_free_axes(method(), env.action_space)
+    return fill_free_axes(method() if callable(method) else method, env.action_space)
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """An environment and those that it wraps, whichever library's wrappers they are. Of several, the first."""
+    """An environment and those that it wraps, whichever library's wrappers they are."""
     while env is not None:
         yield env
-        own = getattr(env, "__dict__", {})
-        inner = [own.get(name) for name in ("env", "par_env", "aec_env", "venv")]
-        several = own.get("envs")
-        inner += several[:1] if isinstance(several, list) else []
+        inner = [getattr(env, "__dict__", {}).get(name) for name in ("env", "par_env", "aec_env", "venv")]
         env = next((each for each in inner if each is not env and hasattr(each, "step")), None)
+
+
+def members(env: Any) -> dict[Any, Any]:
+    """The environments that make up a vector or multi-agent one, by number or by agent."""
+    for layer in layers(env):
+        if isinstance(several := getattr(layer, "__dict__", {}).get("envs"), (list, dict)):
+            return dict(enumerate(several)) if isinstance(several, list) else several
+    return {}
 
 
 def method_of(env: Any, name: str) -> Any:
@@ -89,23 +95,41 @@ def method_of(env: Any, name: str) -> Any:
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
-def report_unseen_mask(env: Any, info: Any) -> None:
-    """Refuses the usual places for a mask. Of others it warns, since they may mean something else."""
-    innermost = [None, *layers(env)][-1]
-    if isinstance(innermost, gym.vector.AsyncVectorEnv):  # whose environments are in other processes
-        with innermost.env_fns[0]() as sample:
-            report_unseen_mask(sample, None)
-    keys = [str(key) for key in info] if isinstance(info, Mapping) else []
-    methods = [
-        name
-        for layer in layers(env)
-        for name in dir(layer)
-        if not name.startswith("_") and _may_be_mask(name) and callable(inspect.getattr_static(layer, name, None))
-    ]
-    if certain := [name for name in methods if name == MASK_METHOD] + [key for key in keys if looks_like_mask(key)]:
+def report_unseen_mask(env: Any, info: Any, has_other: bool = False) -> None:
+    """Refuses the usual places for a mask. Of others it warns, as it does if the policy `has_other` masks."""
+    keys = [str(key) for key in info if _may_be_mask(str(key))] if isinstance(info, Mapping) else []
+    names, hidden = set[str](), False
+    with contextlib.ExitStack() as stack:
+        for layer in _every_layer(env, stack):
+            names |= {name for name in dir(layer) if not name.startswith("_") and _is_source(layer, name)}
+            hidden |= isinstance(layer, gym.Env) and MASK_KEY in (
+                parts_of(getattr(layer, "observation_space", None)) or ()
+            )
+    certain = [key for key in keys if looks_like_mask(key)] + [MASK_METHOD] * (MASK_METHOD in names)
+    if certain and not has_other:
         raise ValueError(_unseen(certain[0], certain[0] in keys))
-    if likely := methods + [key for key in keys if _may_be_mask(key)]:
+    if likely := certain + keys + sorted(names):
         warnings.warn(_unseen(likely[0], likely[0] in keys), stacklevel=3)
+    elif hidden and not has_other:
+        warnings.warn(
+            f"The environment's observation has {MASK_KEY!r}, but a wrapper flattens or drops it, so the policy cannot "
+            "see it. Remove that wrapper, as the features are flattened anyway, or pass mask_key=None.",
+            stacklevel=3,
+        )
+
+
+def _every_layer(env: Any, stack: contextlib.ExitStack) -> Iterator[Any]:
+    for layer in layers(env):
+        yield layer
+        if isinstance(layer, gym.vector.AsyncVectorEnv):  # whose environments are in other processes
+            yield from _every_layer(stack.enter_context(layer.env_fns[0]()), stack)
+    for member in members(env).values():
+        yield from _every_layer(member, stack)
+
+
+def _is_source(layer: Any, name: str) -> bool:
+    """An attribute called just "mask" could be anything."""
+    return _may_be_mask(name) and (name not in ("mask", "masks") or callable(inspect.getattr_static(layer, name, None)))
 
 
 def _may_be_mask(name: str) -> bool:

@@ -11,10 +11,10 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist import Head
-from actiondist._tensors import Mask, as_tensor
+from actiondist._tensors import Mask, as_tensor, can_check
 from actiondist.masks._flags import as_flags, map_tensors
 from actiondist_gym._force import Force
-from actiondist_gym._spaces import Observation, map_leaves
+from actiondist_gym._spaces import Observation, is_continuous, map_leaves
 
 PROBE_ROWS = 3
 
@@ -50,6 +50,20 @@ def both(given: Mask, computed: Mask, key: str | None) -> Tensor:
     return as_flags(given) & as_flags(computed, given.device)
 
 
+def check_within(mask: Tensor, space: Space[Any]) -> None:
+    """For a head that may not check its mask. Normalising one takes it out of its space."""
+    low, high = (space.low.min(), space.high.max()) if isinstance(space, spaces.Box) else (-np.inf, np.inf)
+    low, high = (0, 1) if isinstance(space, spaces.MultiBinary) else (float(low), float(high))
+    outside = (mask < low) | (mask > high) if mask.dtype != torch.bool else mask & False
+    if mask.is_floating_point() and not is_continuous(space):
+        outside = outside | (mask != mask.round())
+    if can_check(mask) and outside.any():
+        raise ValueError(
+            f"The mask holds {mask[outside][0].item()}, which is outside its space, {space}. The usual cause is an "
+            "observation filter or normalisation that also changed the mask: exclude the mask from it."
+        )
+
+
 def narrow(force: Force, head: Head, mask: Mask, obs: Observation, params: Tensor, live: Tensor | None) -> Mask:
     where = as_flags(call("Force.when", force.when, obs), params.device, name="result of Force.when")
     if where.shape not in (params.shape[:1], (*params.shape[:1], 1)):
@@ -81,6 +95,10 @@ def row_space(mask: Mask) -> Space[Any]:
         return spaces.Dict({key: row_space(part) for key, part in mask.items() if part is not None})
     if isinstance(mask, (tuple, list)):
         return spaces.Tuple(map(row_space, mask))
+    if callable(mask):
+        raise ValueError(
+            "mask_fn gave a function as a mask, which only an AutoregressiveHead takes. Pass one as head=."
+        )
     shape = as_tensor(mask).shape
     if shape[:1] != (PROBE_ROWS,):
         raise ValueError(f"mask_fn must return a mask for each of the {PROBE_ROWS} rows, not the shape {tuple(shape)}.")

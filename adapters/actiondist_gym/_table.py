@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from actiondist import Head
+from actiondist._stored import Stored
 from actiondist._tensors import Action
 from actiondist.distributions._categorical import ravel, unravel
+from actiondist.heads._discrete import DiscreteHead
+from actiondist.heads._head import AdoptedHead, zero_params
 from actiondist.heads._joint import check_table_size
 from actiondist_gym._spaces import Grid, is_continuous, parts_of
 
@@ -24,13 +27,19 @@ class ActionTable:
         size: How many there are.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[Any], head: Head) -> None:
         if parts_of(space) is not None or is_continuous(space):
             raise ValueError(
                 f"This algorithm needs a Q-value for each action, which {space} does not allow. Use PPO, or "
                 "BinActions for a Box."
             )
-        self._grid = Grid.of(space)
+        inner = getattr(head, "base", head)
+        if head.follows_paths or (isinstance(inner, Stored) and not isinstance(inner, (DiscreteHead, AdoptedHead))):
+            raise ValueError(
+                f"This algorithm needs a Q-value for each action, and {type(inner).__name__} is for actions that are too "
+                "many to list. Use PPO, APPO or IMPALA."
+            )
+        self._grid, self._only_masks = Grid.of(space), False
         self.size = check_table_size(self._grid.nvec)
 
     def action(self, index: Tensor) -> Tensor:
@@ -45,10 +54,17 @@ class ActionTable:
         actions = actions.view(self.size, *[1] * len(policy.batch_shape), *self._grid.shape)
         return policy.log_prob(actions).movedim(0, -1)
 
-
-def keeps_scores(head: Head, like: Tensor) -> bool:
-    """Whether a head only masks, going by what it does to some scores."""
-    scores = torch.linspace(-1.0, 2.0, head.param_size).to(like).unsqueeze(0)
-    with torch.no_grad():
-        logits = head.logits(scores, None)
-    return logits.shape == scores.shape and bool(((logits == scores) | (logits == -math.inf)).all())
+    def check_only_masks(self, head: Head) -> None:
+        """Raises if a head does more than mask, going by what it does to some scores."""
+        if self._only_masks:
+            return
+        scores = zero_params(head, 1)
+        scores += torch.linspace(-1.0, 2.0, head.param_size).to(scores)
+        with torch.no_grad():
+            logits = head.logits(scores, None)
+        self._only_masks = logits.shape == scores.shape and bool(((logits == scores) | (logits == -math.inf)).all())
+        if not self._only_masks:
+            raise ValueError(
+                "Transforms and factorizations shape a policy's logits, and mean nothing for DQN's Q-values. Drop "
+                "them, or use PPO or SAC. To edit Q-values, use logits_fn."
+            )

@@ -118,9 +118,10 @@ def _inspect(runner: Any) -> list[Any]:
         ]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        masked = any(decoder.mask_key for decoder in decoders)
         try:
-            if decoders and all(decoder.mask_key is None and decoder.mask_fn is None for decoder in decoders):
-                decoders[0].check_environment(runner.env)
-        except ValueError as error:
-            return [error]
+            for decoder in decoders:
+                decoder.check_environment(runner.env)
+        except ValueError as error:  # it may be the mask that another policy has in its observation
+            return [UserWarning(str(error)) if masked else error]
     return [warning.message for warning in caught]

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import cloudpickle
 import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -73,8 +74,14 @@ class _Distribution:
         return self.distribution.mode
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        shape = self.distribution.batch_shape + self.distribution.event_shape
-        return self.distribution.log_prob(actions.reshape(shape).to(self._dtype))  # the buffer has a dtype of its own
+        return self.distribution.log_prob(self._read(actions))
+
+    def along(self, actions: Tensor) -> _Distribution:
+        return _Distribution(self.distribution.along(self._read(actions)), self._dtype)
+
+    def _read(self, actions: Tensor) -> Tensor:
+        """The buffer has a shape and a dtype of its own."""
+        return actions.reshape(self.distribution.batch_shape + self.distribution.event_shape).to(self._dtype)
 
     def entropy(self) -> Tensor:
         return self.distribution.entropy()
@@ -87,7 +94,7 @@ class HeadPolicy(ActorCriticPolicy):
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], *args: Any, options: Any = None, **kwargs: Any
     ) -> None:
-        self._options = options or self.default_options
+        self._options = cloudpickle.loads(options) if isinstance(options, bytes) else options or self.default_options
         given = dict(zip(_OPTIONS, copy.deepcopy(self._options), strict=False))  # models must not share weights
         needs_head = isinstance(action_space, spaces.Box) and given["head"] is None
         if needs_head or isinstance(action_space, (spaces.Dict, spaces.Tuple)) or kwargs.get("use_sde"):
@@ -109,6 +116,8 @@ class HeadPolicy(ActorCriticPolicy):
                 "pass mask_key=None.",
                 stacklevel=2,
             )
+        if type(self)._get_action_dist_from_latent is not ActorCriticPolicy._get_action_dist_from_latent:
+            warnings.warn("_get_action_dist_from_latent is never called. Pass a head or a logits_fn.", stacklevel=2)
         vars(self)["decoder"] = decoder  # its parts are registered one by one, under the keys that saved models have
         is_dict, is_image = isinstance(observation_space, spaces.Dict), is_image_space(observation_space)
         extractor = CombinedExtractor if is_dict else NatureCNN if is_image else FlattenExtractor
@@ -130,11 +139,12 @@ class HeadPolicy(ActorCriticPolicy):
         for name, module in sorted(self.decoder.named_children()):
             self.add_module(name, module)
         self.action_net = nn.Linear(self.mlp_extractor.latent_dim_pi, self.decoder.head.param_size)
-        self.init_weights(self.action_net, gain=0.01)  # small whatever ortho_init says, for Ordinal's sake
+        # Small whatever ortho_init says, for Ordinal's sake, unless it is a context for the head's own layers.
+        self.init_weights(self.action_net, gain=1.0 if self.decoder.head.follows_paths else 0.01)
         self.optimizer = self.optimizer_class(self.parameters(), **{"lr": lr_schedule(1), **self.optimizer_kwargs})
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        extra = {"options": self._options, "share_features_extractor": self.share_features_extractor}
+        extra = {"options": cloudpickle.dumps(self._options), "share_features_extractor": self.share_features_extractor}
         return super()._get_constructor_parameters() | extra
 
     def forward(self, obs: Any, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,7 +155,7 @@ class HeadPolicy(ActorCriticPolicy):
 
     def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         for_actor, for_critic = self._features(obs)
-        distribution = self._policy(for_actor, obs)
+        distribution = self._policy(for_actor, obs).along(actions)
         log_prob = distribution.log_prob(actions)
         if self.training:
             self.decoder.check_stored(log_prob, actions)

@@ -3,16 +3,20 @@
 from actiondist import testing as testing
 from actiondist._bins import Bins
 from actiondist.distributions._categorical import JointCategorical, MaskedCategorical, MultiCategorical
+from actiondist.heads._autoregressive import AutoregressiveHead
 from actiondist.heads._categorical import CategoricalHead, MultiCategoricalHead
 from actiondist.heads._composite import CompositeHead
 from actiondist.heads._gaussian import GaussianHead
 from actiondist.heads._head import Head
 from actiondist.heads._joint import JointHead
+from actiondist.heads._per_entity import PerEntityHead
+from actiondist.heads._ranking import RankingHead
 from actiondist.heads._transforms import Bias, Ordinal, Temperature
 from actiondist.heads._unimodal import UnimodalHead
 from actiondist.masks._indices import mask_from_indices
 
 __all__ = [
+    "AutoregressiveHead",
     "Bias",
     "Bins",
     "CategoricalHead",
@@ -25,6 +29,8 @@ __all__ = [
     "MultiCategorical",
     "MultiCategoricalHead",
     "Ordinal",
+    "PerEntityHead",
+    "RankingHead",
     "Temperature",
     "UnimodalHead",
     "mask_from_indices",

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, kl_divergence
+from torch.distributions import Categorical, Distribution, kl_divergence
 
 from actiondist._tensors import Action, Mask
+from actiondist.distributions._categorical import DiscreteDistribution
+from actiondist.distributions._composite import Composite, by_part
 from actiondist.distributions._foreign import complete, is_continuous
 from actiondist.heads._head import Head, as_head, zero_params
+from actiondist.heads._padding import live_logits
 from actiondist.masks._flags import map_tensors, tensors_in
 
 _SAMPLES, _SIGMAS = 4000, 6.0  # a sound head fails one comparison in hundreds of millions
@@ -27,16 +30,18 @@ def check_head(head: Any, mask: Mask = None) -> None:
     |---|---|
     | contract | It has `param_size`, `logits` and `distribution`, and can be copied. |
     | shapes | Any batch shape works. It gives a torch `Distribution` with one log-probability for each row. |
-    | rows | A row's policy does not depend on the other rows. |
+    | rows | A row's policy does not depend on the other rows or their masks, in training mode. |
     | inputs | Neither stage changes its arguments. |
     | two stages | `head(params, mask)` is `distribution(logits(params, mask))`, which uses no weights or state. |
     | sampling | Samples follow `log_prob`, and repeat under a seed. |
-    | mode | It is legal and, if the action is discrete, no sample is more probable. |
+    | mode | It is legal and, if the action is discrete and has no path, no sample is more probable. |
     | entropy, KL | They are the means that `log_prob` implies. |
-    | gradients | They are finite, and agree with finite differences. |
+    | gradients | They are finite and agree with finite differences, for `params` and for the head's weights. |
     | mask | It has an effect, no scores overcome it, and what it forbids has a log-probability of exactly -inf. |
     | padding | `padding_logits` are a policy, and `is_empty` is False where there is a legal action. |
     | force | If the head has it, a forced row takes that action, with a log-probability of 0. |
+
+    It cannot know what a mask means, unless that is a flag for each probability of a categorical distribution.
 
     Args:
         head: The head.
@@ -51,7 +56,7 @@ def check_head(head: Any, mask: Mask = None) -> None:
     """
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
-        subject = _keep("contract", lambda: as_head(copy.deepcopy(head)).double().eval())
+        subject = _keep("contract", lambda: as_head(copy.deepcopy(head)).double().train())
         rows = [None] if mask is None else [None, *_keep("shapes", lambda: _rows_of(subject, mask))[:3]]
         for row in rows:
             trial = _Trial(subject, row)
@@ -143,6 +148,16 @@ def _rows(trial: _Trial) -> None:
     actions = policy.sample()
     alone = [trial.policy(params[i]).log_prob(map_tensors(lambda a: a[i], actions)) for i in range(3)]  # noqa: B023
     _require(_same(policy.log_prob(actions), torch.stack(alone)), "a row has another policy alone than in a batch.")
+    if trial.row is None or trial.head.follows_paths:  # whose mask may hold functions
+        return
+    other = _Trial(trial.head, map_tensors(lambda values: values.roll(1, -1) if values.dim() else values, trial.row))
+    try:
+        expected = torch.stack([trial.head.logits(params[0], trial.row), trial.head.logits(params[1], other.row)])
+    except ValueError:  # shifting it left no valid mask
+        return
+    pairs = iter(tensors_in(other.row))
+    both = map_tensors(lambda values: torch.stack([values, next(pairs)]), trial.row)
+    _require(_same(trial.head.logits(params[:2], both), expected), "a row is given another row's mask.")
 
 
 def _inputs(trial: _Trial) -> None:
@@ -157,8 +172,9 @@ def _inputs(trial: _Trial) -> None:
 
 def _two_stages(trial: _Trial) -> None:
     params, later = trial.params(3), copy.deepcopy(trial.head)
-    policy, logits = trial.policy(params), later.logits(params, trial.mask(params)).detach()
-    actions = policy.sample(torch.Size([8]))
+    policy = trial.policy(params)
+    actions = policy.sample(torch.Size([] if later.follows_paths else [8]))
+    logits = live_logits(later, params, trial.mask(params), None, actions).detach()
     expected = policy.log_prob(actions)
     _require(_same(later.distribution(logits).log_prob(actions), expected), "forward is not distribution(logits(...)).")
     with torch.no_grad():
@@ -195,7 +211,8 @@ def _mode(trial: _Trial) -> None:
     policy, actions, logp = trial.draws(trial.params())
     best = policy.log_prob(policy.mode)
     _require(best > -math.inf, "the mode is illegal.")
-    _require(is_continuous(policy, actions) or best >= logp.max() - 1e-6, "a sample is more probable than the mode.")
+    may_be_less = trial.head.follows_paths or is_continuous(policy, actions)
+    _require(may_be_less or best >= logp.max() - 1e-6, "a sample is more probable than the mode.")
 
 
 def _entropy(trial: _Trial) -> None:
@@ -214,40 +231,56 @@ def _kl(trial: _Trial) -> None:
 
 
 def _gradients(trial: _Trial) -> None:
+    trial = _Trial(copy.deepcopy(trial.head), trial.row)  # its weights will move
     params, direction = trial.params(3).requires_grad_(), trial.params(3)
     policy = trial.policy(params)
     actions = policy.sample()
     logp = policy.log_prob(actions).sum()
     _require(logp.requires_grad, "log_prob has no gradient with respect to params.")
-    (slope,) = torch.autograd.grad(logp, params, retain_graph=True)
+    inputs = [params, *[weight for weight in trial.head.parameters() if weight.requires_grad]]
+    slopes = torch.autograd.grad(logp, inputs, retain_graph=True, materialize_grads=True)
     others = policy.entropy().sum() + kl_divergence(trial.policy(params.detach() + direction), policy).sum()
     _require(torch.autograd.grad(logp + others, params)[0].isfinite(), "a gradient is NaN or infinite.")
-    above, below = (trial.policy(params + step * direction).log_prob(actions).sum() for step in (1e-4, -1e-4))
-    expected = (above - below) / 2e-4
-    _require(
-        torch.isclose((slope * direction).sum(), expected.to(slope), 0.02, 0.02), "a part of log_prob is detached."
-    )
+    for values, slope in zip(inputs, slopes, strict=True):
+        step, start, ends = 1e-4 * torch.randn_like(values), values.detach().clone(), []
+        for sign in (1, -1, 0):
+            values.data = start + sign * step
+            ends.append(trial.policy(params).log_prob(actions).sum())
+        expected = (ends[0] - ends[1]).to(slope) / 2
+        _require(torch.isclose((slope * step).sum(), expected, 0.02, 2e-6), "a part of log_prob is detached.")
 
 
 def _mask(trial: _Trial) -> None:
     if trial.row is None:
         return
-    params = trial.params()
+    params, parts = trial.params(), tensors_in(trial.row)
     masked, (_, free_actions, free_logp) = trial.policy(params), _Trial(trial.head, None).draws(params)
-    logp = masked.log_prob(free_actions) if not is_continuous(masked, free_actions) else None
-    parts = tensors_in(trial.row)
-    if logp is not None:
-        forbids = not all(part.bool().all() for part in parts)
+    if not all(_is_flags(part) and part.bool().all() for part in parts) and not trial.head.follows_paths:
         same = _same(trial.head.logits(params, trial.row), trial.head.logits(params, None))
-        _require(not (forbids and same), "the mask has no effect.")
-        almost = logp.isfinite() & (logp < free_logp - 50)
-        _require(~almost, "an illegal action has a finite log_prob. Fill with -inf, not with a large number.")
+        _require(not same, "the mask has no effect.")
+    _flags_match(masked, trial.row)
+    if is_continuous(masked, free_actions):
+        return
+    logp = masked.log_prob(free_actions)
+    almost = logp.isfinite() & (logp < free_logp - 50)
+    _require(~almost, "an illegal action has a finite log_prob. Fill with -inf, not with a large number.")
     extreme = trial.policy(_SCALE * trial.params(_SAMPLES // 10))
     for actions in (extreme.sample(), extreme.mode):
-        _require(logp is None or masked.log_prob(actions).isfinite(), "large scores make an illegal action legal.")
-        values = masked.enumerate_support() if masked.has_enumerate_support and not masked.event_shape else None
-        if values is not None and len(parts) == 1 and parts[0].shape == values.shape:  # a flag per action
-            _require(parts[0][(actions - values[0]).long()].bool(), "it took an action whose flag is 0.")
+        _require(masked.log_prob(actions).isfinite(), "large scores make an illegal action legal.")
+
+
+def _is_flags(mask: Tensor) -> bool:
+    return bool(((mask == 0) | (mask == 1)).all())
+
+
+def _flags_match(policy: Any, mask: Mask) -> None:
+    """Where a mask has a flag for each probability of a categorical distribution, 0 must mean a probability of 0."""
+    if isinstance(policy, Composite) and isinstance(mask, (dict, tuple)):
+        for key, part in by_part(mask, list(policy.parts), "mask").items():
+            _flags_match(policy.parts[key], part)
+    elif isinstance(getattr(policy, "base", policy), (DiscreteDistribution, Categorical)) and isinstance(mask, Tensor):
+        if mask.numel() == policy.probs.numel() and _is_flags(mask) and mask.any():
+            _require(policy.probs.flatten()[mask.flatten() == 0] == 0, "an action whose flag is 0 is possible.")
 
 
 def _padding(trial: _Trial) -> None:

@@ -11,6 +11,8 @@ import copyreg
 import importlib
 from typing import Any, ClassVar
 
+import torch
+
 from actiondist import _format_1
 
 _PACKAGES = ("actiondist", "actiondist_gym")
@@ -68,7 +70,8 @@ class Stored(metaclass=StoredByName):
             raise ValueError(f"This {cls.__name__} was stored by a later release. Upgrade actiondist.")
         if arguments is None:
             arguments = _format_1.upgrade(cls.__name__, state)
-        cls.__init__(self, **arguments)
+        with torch.random.fork_rng(devices=[]):  # a constructor may draw weights, which the stored ones replace
+            cls.__init__(self, **arguments)
         vars(self).update(_without_derived(state, ours))
 
 

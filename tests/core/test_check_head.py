@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal, register_kl
 
-from actiondist import CategoricalHead, CompositeHead, GaussianHead, Head, MaskedCategorical
+from actiondist import CategoricalHead, CompositeHead, GaussianHead, Head, MaskedCategorical, MultiCategorical
 from actiondist.testing import check_head
 from tests import heads
 from tests.core import oracle
@@ -76,6 +76,10 @@ def remembering(self, params, mask=None):
     return params
 
 
+def inverted(self, params, mask=None):
+    return fill(params, None if mask is None else mask == 0)
+
+
 def wrong_kl():
     head = distribution_with()
     kind = type(head(torch.zeros(4)))
@@ -105,6 +109,14 @@ BROKEN = [
     ("shapes", lambda: head_with(distribution=lambda self, logits: Normal(logits.exp(), 1.0))),
     ("shapes", lambda: head_with(distribution=lambda self, logits: logits.softmax(-1))),
     ("rows", lambda: head_with(logits=lambda self, params, mask=None: fill(params / (1 + params.std()), mask))),
+    (
+        "rows",
+        lambda: head_with(logits=lambda s, x, mask=None: fill(x, None if mask is None else mask.reshape(-1, 4)[0])),
+    ),
+    ("rows", lambda: head_with(logits=lambda s, x, mask=None: fill(nn.functional.dropout(x, 0.5, s.training), mask))),
+    ("gradients", lambda: head_with(logits=lambda s, x, mask=None: fill(x * s.weight.detach(), mask))),
+    ("mask", lambda: head_with(logits=inverted, distribution=lambda self, logits: MultiCategorical(logits, (4,)))),
+    ("mask", lambda: head_with(logits=lambda s, x, m=None: x, distribution=lambda s, x: Independent(Normal(x, 1), 1))),
     ("inputs", lambda: head_with(logits=lambda self, params, mask=None: fill(params.mul_(2), mask))),
     ("two stages", lambda: head_with(forward=lambda self, params, mask=None: MaskedCategorical(2 * params, mask))),
     ("two stages", lambda: head_with(distribution=lambda self, logits: MaskedCategorical(logits * self.weight))),

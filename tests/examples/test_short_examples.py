@@ -8,7 +8,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-# Random play earns about -36, 7, 2.5 and 1.7.
+# Random play earns about -36, 7, 2.5, 1.7 and 1.7.
 @pytest.mark.parametrize(
     ("command", "goal"),
     [
@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("forced_action.py", 14),
         ("ppo_plain_torch.py masked --steps 30000", 4.5),
         ("ppo_plain_torch.py joint --steps 30000", 2.5),
+        ("ppo_plain_torch.py autoregressive --steps 30000", 2.5),
     ],
 )
 def test_learns(command, goal):

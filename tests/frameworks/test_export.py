@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from actiondist import AutoregressiveHead, CategoricalHead, PerEntityHead, RankingHead
 from tests.core.oracle import CASES
 
 DEPLOYED = [
@@ -65,3 +66,39 @@ def test_compile(name):
     backend = "inductor" if name == "multi-ordinal" else "aot_eager"
     with torch.no_grad():
         assert_same_legal_actions(case, model, torch.compile(model, fullgraph=True, dynamic=True, backend=backend))
+
+
+def random_flags(*shape):
+    """With the last two values legal everywhere."""
+    return (torch.rand(*shape) < 0.4) | (torch.arange(shape[-1]) >= shape[-1] - 2)
+
+
+class Tables(Greedy):
+    def forward(self, obs, mask):
+        return self.head(self.network(obs), {2: mask}).mode
+
+
+LARGE = {
+    "grid": (lambda: Greedy(AutoregressiveHead((3, 2, 4), 8)), lambda rows: random_flags(rows, 24).view(rows, 3, 2, 4)),
+    "tables": (
+        lambda: Tables(AutoregressiveHead((2, 3, 4), 8, given={2: 1}, only_if={2: (0, 1)})),
+        lambda rows: random_flags(rows, 12).view(rows, 3, 4),
+    ),
+    "ranking": (lambda: Greedy(RankingHead(6, 2)), lambda rows: random_flags(rows, 6)),
+    "entities": (
+        lambda: Greedy(PerEntityHead(CategoricalHead(3), 4)),
+        lambda rows: random_flags(rows, 4, 3) & (torch.rand(rows, 4, 1) < 0.5),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_heads_for_large_actions_export(name, tmp_path):
+    model, mask = LARGE[name][0]().eval(), LARGE[name][1]
+    program = torch.export.export(model, (torch.randn(5, 4), mask(5)), dynamic_shapes=DYNAMIC)
+    torch.onnx.export(program, f=tmp_path / "policy.onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    for rows in (1, 3, 300):
+        obs, legal = 3 * torch.randn(rows, 4), mask(rows)
+        assert torch.equal(program.module()(obs, legal), model(obs, legal))
+        assert (session.run(None, {"obs": obs.numpy(), "mask": legal.numpy()})[0] == model(obs, legal).numpy()).all()

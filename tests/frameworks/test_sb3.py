@@ -14,11 +14,12 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch import nn
 
-from actiondist import Bias, JointHead, Ordinal
+from actiondist import AutoregressiveHead, Bias, JointHead, Ordinal
 from actiondist_gym import CheckMask, FlattenActions, Force, MaskInObservation
 from actiondist_sb3 import VecMaskInObservation, policy_for
 from tests import heads
 from tests.envs import FORCED, More, Pairs, Scripted, in_danger
+from tests.tasks import TASKS, Echo
 
 
 def pairs(**options):
@@ -209,3 +210,31 @@ def test_a_grid_of_axes_is_told_and_the_fix_works():
         model_for(MaskInObservation(env))
     model_for(MaskInObservation(FlattenActions(env))).learn(64)
     assert np.array(env.actions).tolist() == [[[1, 0], [0, 1]]] * 64
+
+
+def test_a_policy_with_a_lambda_is_saved_alone(tmp_path):
+    model_for(pairs(), logits_fn=lambda scores, obs: 2 * scores).policy.save(tmp_path / "policy")
+    assert policy_for().load(tmp_path / "policy").decoder.logits_fn(3, None) == 6
+
+
+def test_an_override_that_is_never_called_is_told():
+    class Own(policy_for()):
+        def _get_action_dist_from_latent(self, latent): ...
+
+    with pytest.warns(UserWarning, match="_get_action_dist_from_latent is never called"):
+        PPO(Own, pairs())
+
+
+@pytest.mark.parametrize("head", [AutoregressiveHead([4, 4], 16), None], ids=["autoregressive", "independent"])
+def test_a_second_choice_that_depends_on_the_first(head):
+    model = model_for(make_vec_env(Echo, 4, seed=0), head=head).learn(2500)
+    score = evaluate_policy(model, make_vec_env(Echo, 4), 200, deterministic=False)[0]
+    assert score > 0.85 if head else score < 0.4
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_heads_for_actions_too_many_to_list(name, tmp_path):
+    make, head, goal = TASKS[name]
+    model = model_for(make_vec_env(make, 4, seed=0), head=head()).learn(2000)
+    model.save(tmp_path / "model")
+    assert evaluate_policy(PPO.load(tmp_path / "model"), make_vec_env(make, 4), 40)[0] > goal

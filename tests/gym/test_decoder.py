@@ -180,3 +180,41 @@ def test_heads_can_be_built_on_the_meta_device():
         policy = head.to_empty(device="cpu")(torch.zeros(head.param_size))
         assert policy.log_prob(policy.mode).isfinite()
     assert built[1](torch.zeros(4)).mode.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("space", [MultiBinary(3), Box(0, 1, (3,))])
+def test_a_normalised_mask_never_reaches_an_own_head(space):
+    decoder = Decoder(Dict(x=Box(0, 1), action_mask=space), Discrete(3), head=heads.Plain(3))
+    with pytest.raises(ValueError, match="outside its space.*normalisation"):
+        decoder(torch.zeros(3), {"action_mask": [0.7, -1.3, 0.7]})
+
+
+def test_a_head_with_no_base_class_keeps_its_weights():
+    head = heads.Duck()
+    head.layer, head.bias = nn.Linear(1, 1), nn.Parameter(torch.zeros(1))
+    assert len(list(Decoder(Box(0, 1), MultiDiscrete([3, 4]), head=head).parameters())) == 3
+
+
+def test_an_own_heads_mask_broadcasts_in_a_conditional_part_or_is_refused():
+    head = CompositeHead([CategoricalHead(2), heads.Plain(3)], only_if={1: (0, 1)})
+    for steps in (2, 3):
+        assert head(torch.zeros(steps, 2, 5), (None, [[0, 0, 1], [0, 1, 0]])).mode[1].tolist() == [[2, 1]] * steps
+
+    class Limit(heads.UpTo):
+        def logits(self, params, mask=None):
+            return super().logits(params, None if mask is None else mask.unsqueeze(-1))
+
+    with pytest.raises(ValueError, match="one number per row needs a last dimension"):
+        CompositeHead([CategoricalHead(2), Limit(3)], only_if={1: (0, 1)})(torch.zeros(3, 5), (None, [0, 1, 2]))
+
+
+def test_kl_of_torchs_own_distributions():
+    decoder, obs = Decoder(OBS, Discrete(3), head=heads.Plain(3)), observe([0, 1, 1])
+    params = torch.randn(3, requires_grad=True)
+    policy, other = decoder.policy(params, obs), decoder.head(torch.zeros(3), obs["action_mask"])
+    assert torch.autograd.grad(kl_divergence(policy.expand((2,)), other).sum(), params)[0].isfinite().all()
+
+
+def test_q_values_refuse_a_head_that_does_more_than_mask():
+    with pytest.raises(ValueError, match="mean nothing for DQN"):
+        Decoder(OBS, Discrete(3), transforms=[torch.tanh]).q_values(torch.zeros(3), observe([1, 1, 1]))

@@ -11,7 +11,15 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actiondist import Bias, CategoricalHead, CompositeHead, GaussianHead, MultiCategorical, MultiCategoricalHead
+from actiondist import (
+    Bias,
+    CategoricalHead,
+    CompositeHead,
+    GaussianHead,
+    JointHead,
+    MultiCategorical,
+    MultiCategoricalHead,
+)
 from actiondist_gym import Decoder, head_for
 
 
@@ -139,3 +147,9 @@ def test_messages_stay_short_with_thousands_of_axes(axes):
         with pytest.raises(ValueError, match="does not fit") as error:
             call()
         assert len(str(error.value)) < 400
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_an_axis_of_size_1_is_no_batch_dimension(steps):
+    policy = JointHead((1, 3))(torch.zeros(steps, 2, 3), torch.tensor([[[1, 0, 0]], [[0, 0, 1]]]))
+    assert policy.mode[..., 1].tolist() == [[0, 2]] * steps

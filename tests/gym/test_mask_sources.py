@@ -6,11 +6,12 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 
 from actiondist import mask_from_indices
 from actiondist_gym import CheckMask, Decoder, FlattenActions, MaskInObservation
-from tests.envs import Elsewhere, Scripted
+from tests.envs import Elsewhere, Pairs, Scripted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:actiondist")
 
@@ -123,3 +124,23 @@ def test_pettingzoo_in_turns_and_at_once():
         env.step(None if done else env.action_space(agent).sample(obs["action_mask"]))
         moves += not done
     assert moves >= 5
+
+
+def test_the_observations_own_mask_applies_too():
+    env = MaskInObservation(Pairs(), nest=False, source=lambda env, obs, info: np.int8([[1, 1, 0, 1]] * 3))
+    assert (env.reset(seed=0)[0]["action_mask"] == env.unwrapped.legal * [1, 1, 0, 1]).all()
+
+
+def test_other_places_that_are_told():
+    def check(env, **options):
+        Decoder(env.observation_space, env.action_space, **options).check_environment(env)
+
+    with pytest.warns(UserWarning, match="a wrapper flattens or drops it"):
+        check(gym.wrappers.FlattenObservation(Pairs()))
+    with pytest.warns(UserWarning, match=r"action_masks\(\)"):
+        check(Elsewhere({"place": "action_masks"}), mask_fn=lambda obs: torch.ones(len(obs), 4))
+    env = Scripted(Discrete(2), [None])
+    env.action_mask = [0, 1]
+    with pytest.warns(UserWarning, match="source='action_mask'"):
+        check(env)
+    assert MaskInObservation(env, source="action_mask").reset()[0]["action_mask"].tolist() == [0, 1]

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import pytest
 import torch
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
@@ -12,7 +13,7 @@ from actiondist_gym import MaskInObservation
 from actiondist_rllib import Force, configure
 from tests.envs import Elsewhere, Pairs
 from tests.multi_agent_envs import ParallelInfos, TicTacToeInfos
-from tests.rllib.helpers import logits_of, observations, quick
+from tests.rllib.helpers import FORCE, logits_of, observations, quick
 
 COIN = {"force": Force((2, 0), lambda obs: torch.rand(len(obs)) < 0.3)}
 TOP_2 = {"logits_fn": lambda x, obs: x.masked_fill(x < x.topk(2).values[:, -1:], -torch.inf)}
@@ -61,6 +62,7 @@ AGENTS = {
     "turns, outside": lambda wrap: wrap(PettingZooEnv(TicTacToeInfos())),
     "parallel": lambda wrap: ParallelPettingZooEnv(wrap(ParallelInfos())),
     "rllib": lambda wrap: wrap(make_multi_agent(lambda _: Elsewhere({"place": "action_mask"}))({"num_agents": 2})),
+    "methods": lambda wrap: wrap(make_multi_agent(lambda _: Elsewhere({"place": "action_masks"}))({"num_agents": 2})),
 }
 
 
@@ -110,3 +112,24 @@ def test_an_onnx_export_on_the_old_stack_masks_every_row(build, tmp_path):
         obs = observations(Flat({}), rows).float()
         inputs = {each.name: obs.numpy() if each.name == "obs" else [1.0] for each in session.get_inputs()}
         torch.testing.assert_close(torch.tensor(session.run(["output"], inputs)[0]), logits_of(algorithm, obs))
+
+
+def test_options_by_policy_on_the_old_stack(build):
+    def config():
+        env = make_multi_agent(lambda _: Pairs({"danger": True}))
+        return configure(shared_policy(quick("PPO", "old", env)), force={"main": FORCE})
+
+    with pytest.raises(ValueError, match="'main' lost its options"):
+        build(shared_policy(config()))
+    algorithm = build(config())
+    main = algorithm.get_policy("main")
+    with pytest.warns(UserWarning, match="'rival' has none of the options"):
+        algorithm.add_policy("rival", type(main))
+    assert algorithm.add_policy("twin", type(main), config=main.config).model.decoder.force == FORCE
+
+
+def test_a_subclass_of_the_filter_is_told(build):
+    class Own(MeanStdFilter): ...
+
+    with pytest.warns(UserWarning, match="Own also rescales"):
+        build(configure(quick(mask=None).env_runners(env_to_module_connector=lambda *_: Own()), force=FORCE))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from ray import tune
 
-from actiondist import Ordinal
+from actiondist import AutoregressiveHead, Ordinal
 from actiondist_rllib import configure
 from tests.envs import Pairs
 from tests.rllib.helpers import FORCE, learns, quick
@@ -53,6 +53,14 @@ def student(algorithm, mask, folder):
 def test_learns_from_recorded_episodes(build, record, algorithm, mask):
     config = student(algorithm, mask, record(mask))
     built = build(configure(config, transforms=[Ordinal()] if mask == "axes" else [], force=FORCE))
+    built.train()
+    assert built.evaluate()["env_runners"]["episode_return_mean"] > 7
+
+
+@pytest.mark.parametrize("algorithm", ["BC", "MARWIL"])
+def test_an_autoregressive_head_learns(build, record, algorithm):
+    config = student(algorithm, "joint", record("joint")).training(lr=0.03)
+    built = build(configure(config, head=AutoregressiveHead([3, 4], 16), force=FORCE))
     built.train()
     assert built.evaluate()["env_runners"]["episode_return_mean"] > 7
 

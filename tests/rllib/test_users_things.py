@@ -173,7 +173,7 @@ def test_removed_keys_stay_hidden_from_the_network(build, filtered):
 
 def test_previous_actions_join_the_features(build):
     config = quick(discrete=True).env_runners(env_to_module_connector=lambda *_: PrevActionsPrevRewards())
-    algorithm = build(configure(config))
+    algorithm = build(configure(config, logits_fn=lambda scores, obs: scores + obs["features"][:, :1]))
     assert next(algorithm.get_module().encoder.parameters()).shape[1] == 3 + 12 + 1
     assert learns(algorithm)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+import torch
 from torch.distributions import Distribution
 
 from actiondist import Head
@@ -89,7 +90,11 @@ class CheckMask(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstru
         if isinstance(judge, Legality):
             judge.check(mask)
             return copy.deepcopy(mask)  # environments reuse their arrays
-        return complete(judge(zero_params(judge), map_leaves(lambda values, _: as_tensor(values), mask, space)))
+        with torch.no_grad():
+            params, mask = zero_params(judge), map_leaves(lambda values, _: as_tensor(values), mask, space)
+            if judge.follows_paths and judge.is_empty(params, mask):
+                raise ValueError("No legal action: every path is a dead end.")
+            return complete(judge(params, mask))
 
     def _read(self, obs: Any, info: dict[str, Any], live: bool) -> None:
         self._allowed, mask = None, find_mask(self.env, obs, info, self._key)

@@ -7,7 +7,7 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def _call(method: Callable[..., Mask], agent: tuple[Any, ...]) -> Mask:
 
 def _flags_or_indices(given: Any, space: spaces.Discrete[Any], name: str) -> Mask:
     """A name such as "valid_actions" is used for both. A list of `n` distinct actions is never all 0 and 1 if n > 2."""
-    values, n = np.asarray(sorted(given) if isinstance(given, (set, frozenset)) else given), int(space.n)
+    values, n = np.asarray(sorted(given) if isinstance(given, Set) else given), int(space.n)
     if values.dtype.kind in "bf" and values.size:
         return values
     if n <= 2:
@@ -107,6 +107,12 @@ class MaskCarrier(Stored):
         self.nest = nest or not isinstance(inner_space, spaces.Dict)
         self.observation_space = spaces.Dict(self._beside(inner_space, mask_space))
         self.last_mask: Mask = None
+        own = inner_space.get(MASK_KEY) if isinstance(inner_space, spaces.Dict) else None
+        self.has_own = own is not None and own.shape == mask_space.shape is not None
+        if own is not None and not self.has_own:
+            warnings.warn(
+                f"The observation's own {MASK_KEY!r} has another shape, so only the new one applies.", stacklevel=3
+            )
         self.has_warned, self._legality = False, None
         with contextlib.suppress(ValueError):  # a mask that only the user's own head can read
             if _holds_flags(mask_space):
@@ -118,6 +124,8 @@ class MaskCarrier(Stored):
     def observe(self, obs: Observation, mask: Mask, done: bool = False) -> dict[str, Any]:
         """A missing mask counts as all zeros."""
         mask = self._conform(mask, self.mask_space, blank=mask is None)
+        if self.has_own:  # both apply
+            mask = mask * np.asarray(obs[MASK_KEY]).astype(bool)
         self.last_mask = None if done else copy.deepcopy(mask)  # an outer wrapper may edit the observation
         return self._beside(obs, mask)
 
@@ -130,9 +138,9 @@ class MaskCarrier(Stored):
             self.has_warned = True
             warnings.warn(
                 f"MaskInObservation was handed an action that its last mask forbade: {error} That is harmless in a "
-                "random rollout or an environment check. In training, the policy is not using the mask: it is not "
-                "from configure() or policy_for(), or a wrapper further out flattens, stacks or normalises the "
-                "observation, or changes the action. Put such wrappers underneath this one.",
+                "random rollout, an environment check or a part that does not apply. Otherwise the policy is not from "
+                "configure() or policy_for(); or a wrapper further out flattens, stacks or normalises the observation, "
+                "and belongs underneath this one; or one changes the action, and must change the mask to match.",
                 stacklevel=3,
             )
         except ValueError:
@@ -165,7 +173,10 @@ class MaskCarrier(Stored):
                 raise ValueError(GYMNASIUM_BITS)
             if not _holds_flags(space):
                 raise ValueError(f"The mask {values} is not in its space, {space}.")
-            as_flags(values)
+            try:
+                as_flags(values)
+            except ValueError as error:
+                raise ValueError(f"{error} For a mask of limits, pass its mask_space.") from None
         return cast
 
 

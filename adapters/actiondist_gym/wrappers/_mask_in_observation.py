@@ -47,6 +47,8 @@ class MaskInObservation(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.Recor
     def __init__(
         self, env: gym.Env[Any, Any], *, mask_space: Space[Any] | None = None, nest: bool = True, source: Source = None
     ) -> None:
+        if isinstance(env, gym.vector.VectorEnv):
+            raise TypeError("Wrap each environment, not the vector: gym.make_vec(..., wrappers=[MaskInObservation]).")
         # A copy of a bound method would ask a copy of the environment.
         gym.utils.RecordConstructorArgs.__init__(
             self, mask_space=mask_space, nest=nest, source=source, _disable_deepcopy=True

@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 
 from actiondist._stored import StoredByName
 from actiondist._tensors import Action, Mask
-from actiondist_gym._mask_keys import method_of
+from actiondist_gym._mask_keys import members, method_of
 from actiondist_gym._spaces import Observation
 from actiondist_gym.wrappers._mask_carrier import MaskCarrier, Source, fetch, infer_space, no_mask
 
@@ -77,6 +77,10 @@ class PerAgent(metaclass=StoredByName):
     def _find(self, agent: Any, obs: Observation, info: Any) -> Mask:
         if not info:  # RLlib's PettingZooEnv drops the infos of a reset
             info = (method_of(self.env, "infos") or {}).get(agent, {})
+        if not callable(self._source) and agent in (own := members(self.env)):  # each agent has an environment
+            mask = fetch(self._source, own[agent], self._space("action", agent), obs, info)
+            if mask is not None:
+                return mask
         return fetch(self._source, self.env, self._space("action", agent), obs, info, agent)
 
     def _observe(self, agent: Any, obs: Observation, info: Any) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class MarkLive(KeepMask):
                 module = rl_module[episode.module_id]
                 if episode.t == 0 and not isinstance(module, DecodingModule) and not is_scripted(type(module)):
                     _report_added(episode.module_id, rl_module)
-            if episode.t == 0 and isinstance(module, DecodingModule):
+            if episode.t <= 1 and isinstance(module, DecodingModule):  # some give a mask only from the first step on
                 module.decoder.check_environment(info=episode.get_infos(-1))
         return batch
 

@@ -125,7 +125,7 @@ class FeatureStacking(KeywordConnector, FrameStacking):
 
 
 class LiftMask(KeywordConnector, ConnectorV2):
-    """PrevActionsPrevRewards puts the whole observation under a key. This brings the mask back to the top."""
+    """PrevActionsPrevRewards puts the whole observation under a key. This brings a masked one back to the top."""
 
     def __init__(self, *, mask_key: str, multi_agent: bool) -> None:
         self._mask_key, self._several = mask_key, multi_agent
@@ -146,4 +146,4 @@ class LiftMask(KeywordConnector, ConnectorV2):
         key = PrevActionsPrevRewards.ORIG_OBS_KEY
         if not isinstance(obs[key], kind) or self._mask_key not in (inner := dict(obs[key].items())):
             return obs
-        return kind({**dict(obs.items()), self._mask_key: inner.pop(self._mask_key), key: kind(inner)})
+        return kind({**inner, **{name: part for name, part in obs.items() if name != key}})

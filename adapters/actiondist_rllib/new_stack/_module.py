@@ -154,21 +154,25 @@ class PolicyModule(DecodingModule):
 
     def _forward_inference(self, batch: Batch, **kwargs: Any) -> Batch:
         with torch.no_grad():
-            return _decode(self, super()._forward_inference, batch, kwargs, batch.get(LIVE))
+            return _decode(self, super()._forward_inference, batch, kwargs, live=batch.get(LIVE), greedy=True)
 
     def _forward_exploration(self, batch: Batch, **kwargs: Any) -> Batch:
         with torch.no_grad():
-            return _decode(self, super()._forward_exploration, batch, kwargs, batch.get(LIVE))
+            return _decode(self, super()._forward_exploration, batch, kwargs, live=batch.get(LIVE))
 
     def _forward_train(self, batch: Batch, **kwargs: Any) -> Batch:
-        output = _decode(self, super()._forward_train, batch, kwargs, batch.get(Columns.LOSS_MASK))
+        output = _decode(self, super()._forward_train, batch, kwargs, **_stored_rows(batch))
         if FULL_OBS not in batch and Columns.ACTIONS in batch:
             _disarm_padding(self, batch)
             _check_stored(self, output[Columns.ACTION_DIST_INPUTS], batch)
         return output
 
 
-def _decode(module: PolicyModule, forward: Callable[..., Batch], batch: Batch, kwargs: Batch, live: Any) -> Batch:
+def _stored_rows(batch: Batch) -> dict[str, Any]:
+    return {"live": batch.get(Columns.LOSS_MASK), "action": batch.get(Columns.ACTIONS)}
+
+
+def _decode(module: PolicyModule, forward: Callable[..., Batch], batch: Batch, kwargs: Batch, **rows: Any) -> Batch:
     inner = module._actiondist.inner(batch)
     output = forward(inner, **kwargs)
     if module._actiondist_passes_through or inner is batch:  # the latter when one inner method calls another
@@ -178,7 +182,7 @@ def _decode(module: PolicyModule, forward: Callable[..., Batch], batch: Batch, k
             f"{type(module).__name__} picks its own actions, which would bypass the mask. Return only "
             "Columns.ACTION_DIST_INPUTS, and leave the sampling to RLlib."
         )
-    logits = module.decoder(output[Columns.ACTION_DIST_INPUTS], inner[FULL_OBS], live=live)
+    logits = module.decoder(output[Columns.ACTION_DIST_INPUTS], inner[FULL_OBS], **rows)
     return {**output, Columns.ACTION_DIST_INPUTS: logits}
 
 
@@ -238,5 +242,5 @@ class TargetPolicyModule(LaggingDecoder, ActorCriticModule):
     def forward_target(self, batch: Batch) -> Batch:
         inner = self._actiondist.inner(batch)
         output = super().forward_target(inner)
-        params, live = output[TARGET_NETWORK_ACTION_DIST_INPUTS], batch.get(Columns.LOSS_MASK)
-        return {**output, TARGET_NETWORK_ACTION_DIST_INPUTS: self._old_decoder(params, inner[FULL_OBS], live=live)}
+        logits = self._old_decoder(output[TARGET_NETWORK_ACTION_DIST_INPUTS], inner[FULL_OBS], **_stored_rows(batch))
+        return {**output, TARGET_NETWORK_ACTION_DIST_INPUTS: logits}

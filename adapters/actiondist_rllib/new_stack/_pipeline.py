@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,6 +49,12 @@ class Pipeline:
                 connectors.append(_stored.FeatureStacking.like(each, options.mask_key))
             elif each not in flatteners:
                 connectors.append(each)
+            if isinstance(each, MeanStdFilter) and type(each) is not MeanStdFilter:
+                warnings.warn(
+                    f"{type(each).__name__} also rescales what the mask and your callables read. Use MeanStdFilter "
+                    "itself, which configure() keeps to the features.",
+                    stacklevel=2,
+                )
             if isinstance(each, PrevActionsPrevRewards) and options.mask_key and options.mask_fn is None:
                 connectors.append(_stored.LiftMask(mask_key=options.mask_key, multi_agent=setting(each, "multi_agent")))
         last = (_stored.MarkLive if self.stage == "env_to_module" else _stored.KeepMask)(mask_key=options.mask_key)

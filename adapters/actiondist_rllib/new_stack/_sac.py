@@ -25,10 +25,11 @@ class SoftQModule(PolicyModule):
     _actiondist_replaces = (*PolicyModule._actiondist_replaces, "_forward_train", "_forward_train_discrete")
 
     def _actiondist_width(self, decoder: Decoder) -> int:
+        size = decoder.table.size
         decoder.rehearse()
         if list(decoder.parameters()):
             raise ValueError("SAC's optimisers would never train the parameters of a transform or logits_fn. Use PPO.")
-        return decoder.table.size
+        return size
 
     def setup(self) -> None:
         super().setup()

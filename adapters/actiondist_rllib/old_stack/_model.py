@@ -19,7 +19,7 @@ from actiondist_rllib._batches import features_of
 from actiondist_rllib._compat import policy_layers
 from actiondist_rllib._settings import Options, input_space
 from actiondist_rllib.old_stack._distribution import ModelDistribution, ZeroPadding
-from actiondist_rllib.old_stack._policy import CopyObservation, refuse_nested, refuse_unguarded
+from actiondist_rllib.old_stack._policy import CopyObservation, refuse_actions, refuse_unguarded
 
 DISTRIBUTION = "actiondist_final_logits"
 
@@ -41,8 +41,10 @@ class Inner:
     options: Options
     model_config: dict[str, Any] = {}  # where format 1 kept the inner model's settings
 
-    def __init__(self, options: Options) -> None:
-        self.__setstate__({"options": options})
+    by_policy: dict[str, bool] = {}  # if this is the shared model: whether each policy should have had its own
+
+    def __init__(self, options: Options, by_policy: dict[str, bool]) -> None:
+        self.__setstate__({"options": options, "by_policy": by_policy})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -70,9 +72,9 @@ class HeadModel(TorchModelV2, nn.Module):
         ours, wrapped = model_config["custom_model_config"], model_config["use_lstm"] or model_config["use_attention"]
         if wrapped or "inner" not in ours or not model_config["_disable_preprocessor_api"]:
             raise ValueError("The model's settings changed after configure(), which would lose the mask. Call it last.")
-        refuse_nested(action_space)
-        refuse_unguarded()
         options = ours["inner"].options
+        refuse_actions(action_space, options.head)
+        refuse_unguarded()
         self.decoder: Decoder = options.decoder(obs_space, action_space)
         self.decoder.rehearse()
         logits = self.actiondist_padding.logits
@@ -147,7 +149,7 @@ def reads_as_plain(decoder: Decoder, logits: Tensor) -> bool:
     space = decoder.action_space
     if not isinstance(space, spaces.MultiDiscrete):
         return isinstance(space, (spaces.Discrete, spaces.Box))
-    if space.nvec.ndim != 1 or space.start.any() or len(logits) != space.nvec.sum():
+    if space.nvec.ndim != 1 or space.start.any() or len(logits) != space.nvec.sum() or not logits.isfinite().all():
         return False
     scores = torch.linspace(-1.0, 2.0, len(logits))
     plain = MultiCategorical(scores, space.nvec.tolist())

@@ -52,6 +52,17 @@ def take_charge(policy_id: str, policy: Any) -> None:
                 stacklevel=2,
             )
         return
+    by_policy = getattr(policy.config["model"]["custom_model_config"].get("inner"), "by_policy", {})
+    if by_policy.get(policy_id):
+        raise ValueError(
+            f"The policies were replaced after configure(), so {policy_id!r} lost its options. Call it last."
+        )
+    if by_policy and policy_id not in by_policy:
+        warnings.warn(
+            f"The policy {policy_id!r} has none of the options that configure() got by policy id. To copy another's, "
+            "add it with config=that_policy.config.",
+            stacklevel=2,
+        )
     check_exploration(policy.config["exploration_config"])
     if decoder.mask_fn or decoder.logits_fn or decoder.force or decoder.feature_keys:
         refuse_filter(policy.config["observation_filter"])
@@ -86,7 +97,12 @@ def uses_vtrace(policy: Policy | None) -> bool:
     return isinstance(policy, (APPOTorchPolicy, ImpalaTorchPolicy))
 
 
-def refuse_nested(action_space: Space[Any]) -> None:
+def refuse_actions(action_space: Space[Any], head: Any) -> None:
+    if getattr(head, "follows_paths", False):
+        raise ValueError(
+            f"The old API stack stores logits before it samples, but {type(head).__name__} needs its weights for each "
+            "later choice. Use the new stack, which is RLlib's default, with configure(config, head=...)."
+        )
     if isinstance(action_space, (spaces.Dict, spaces.Tuple)):
         raise ValueError(
             "The old API stack flattens Dict and Tuple actions. Use the new stack, which is RLlib's default, "

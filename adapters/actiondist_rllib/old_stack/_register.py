@@ -12,7 +12,7 @@ from actiondist_gym import Decoder
 from actiondist_rllib._settings import NAMES, Options, is_head
 from actiondist_rllib._stored import make_class
 from actiondist_rllib.old_stack._distribution import ModelDistribution, ZeroPadding
-from actiondist_rllib.old_stack._policy import calling_policy, refuse_nested, uses_vtrace
+from actiondist_rllib.old_stack._policy import calling_policy, refuse_actions, uses_vtrace
 
 # For `configure`, which on the new stack has no use for RLlib's registry.
 REGISTERED: dict[str, Head] = {}
@@ -57,7 +57,7 @@ class _Registered(ModelDistribution):
 
     @classmethod
     def _decoder(cls, space: Space[Any]) -> Decoder:
-        refuse_nested(space)
+        refuse_actions(space, cls.source.head)
         if cls.source.head is None:
             return cls.source.decoder(spaces.Discrete(1), space)
         return Decoder(spaces.Discrete(1), space, head=cls.source.head)

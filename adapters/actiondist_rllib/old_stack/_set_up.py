@@ -19,16 +19,17 @@ _INNER_KEYS = ("custom_model", "custom_model_config", "use_lstm", "use_attention
 def set_up(config: AlgorithmConfig, options: Options) -> None:
     given = config.policies if isinstance(config.policies, Mapping) else dict.fromkeys(config.policies)
     config.policies = {name: _policy(name, spec, config.model, options) for name, spec in given.items()}
-    config.model = _model(config.model, options.for_policy(None))
+    by_policy = {name: name in options.policies() for name in given} if options.policies() else {}
+    config.model = _model(config.model, options.for_policy(None), by_policy)
     # The preprocessor would cast the mask, one-hot what callables read, and mix up a Dict's keys.
     config.experimental(_disable_preprocessor_api=True)
     config.environment(normalize_actions=False, clip_actions=True)  # a Gaussian head has the Box's scale
 
 
-def _model(model: dict[str, Any], options: Options) -> dict[str, Any]:
+def _model(model: dict[str, Any], options: Options, by_policy: dict[str, bool]) -> dict[str, Any]:
     # In a plain dict, where Tune finds what it should vary.
     settings = {key: model[key] for key in _INNER_KEYS} | {"custom_action_dist": None}
-    inner = {"inner": Inner(options), "inner_settings": settings}
+    inner = {"inner": Inner(options, by_policy), "inner_settings": settings}
     ours = {"custom_model": HeadModel, "custom_model_config": inner, "custom_action_dist": DISTRIBUTION}
     return {**model, **ours, "use_lstm": False, "use_attention": False}
 
@@ -41,6 +42,6 @@ def _policy(name: str, spec: Any, model: dict[str, Any], options: Options) -> Po
     if own.get("model", {}).get("custom_action_dist"):
         raise ValueError("For one policy's custom_action_dist, pass configure(config, head={policy: head}) instead.")
     # Only what differs from the shared settings, so that Tune can still vary those.
-    changed = _model({**model, **own.get("model", {})}, options.for_policy(name))
+    changed = _model({**model, **own.get("model", {})}, options.for_policy(name), {})
     own["model"] = {key: changed[key] for key in (*own.get("model", {}), *_INNER_KEYS, "custom_action_dist")}
     return PolicySpec(spec.policy_class, spec.observation_space, spec.action_space, own)

@@ -290,12 +290,12 @@ for _family in (MaskedCategorical, MultiCategorical, JointCategorical):
     register_kl(_family, _family)(_kl)
 
 
-def _from_torch(theirs: Categorical) -> MaskedCategorical:
+def from_torch(theirs: Categorical) -> MaskedCategorical:
     if theirs._param is not vars(theirs).get("probs"):
         return MaskedCategorical(theirs.logits)
     possible = theirs.probs > 0  # its own logits would make every action possible
     return MaskedCategorical(torch.where(possible, theirs.probs, 1.0).log(), possible)
 
 
-register_kl(MaskedCategorical, Categorical)(lambda p, q: _kl(p, _from_torch(q)))
-register_kl(Categorical, MaskedCategorical)(lambda p, q: _kl(_from_torch(p), q))
+register_kl(MaskedCategorical, Categorical)(lambda p, q: _kl(p, from_torch(q)))
+register_kl(Categorical, MaskedCategorical)(lambda p, q: _kl(from_torch(p), q))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from actiondist._stored import Stored
@@ -32,7 +33,25 @@ class ActionDistribution(Stored, Distribution):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)})"
 
+    def along(self, action: Action) -> ActionDistribution:
+        """The policy along one action's path, for a learner. One with closed forms is that already."""
+        return self
+
     @property
     def deterministic_sample(self) -> Action:
         """The name under which TorchRL looks for the greedy action."""
         return self.mode
+
+
+def summed_along(values: Tensor, log_probs: Tensor) -> Tensor:
+    """The sum of a value for each step of a sampled path, with an unbiased gradient (Zhang et al. 2018).
+
+    The chance of reaching a step depends on the weights too. So each value is multiplied by 1, with the gradient of
+    the log-probability of the steps before it.
+    """
+    if not log_probs.requires_grad:
+        return values.sum(-1)
+    change = torch.where(log_probs.isfinite(), log_probs, 0.0)
+    change = change - change.detach()
+    before = change.cumsum(-1) - change
+    return (values + torch.where(values.isfinite(), values, 0.0) * before.expm1()).sum(-1)

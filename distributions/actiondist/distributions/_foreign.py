@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import (
     Bernoulli,
+    Categorical,
     Distribution,
     Independent,
     TransformedDistribution,
@@ -17,6 +18,7 @@ from torch.distributions import (
 )
 
 from actiondist._tensors import Action, as_tensor
+from actiondist.distributions._categorical import from_torch
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.masks._flags import tensors_in
 
@@ -58,11 +60,18 @@ class Completed(ActionDistribution):
         action: Action = value if isinstance(value, (dict, tuple)) else as_tensor(value)
         return self.base.log_prob(action)
 
+    def along(self, action: Action) -> ActionDistribution:
+        own = getattr(self.base, "along", None)
+        return self if own is None else complete(own(action))
+
     def entropy(self) -> Tensor:
         try:
             return self.base.entropy()
         except NotImplementedError:
             return -self._mean_log_ratio(None)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Completed:
+        return Completed(self.base.expand(torch.Size(batch_shape)))
 
     def _mean_log_ratio(self, other: Distribution | None) -> Tensor:
         """An unbiased estimate of the mean of log(p / q) under p, where no `other` stands for q = 1."""
@@ -91,14 +100,16 @@ def _mode(distribution: Distribution) -> Action:
     return action
 
 
-def _kl(p: Completed, q: Completed) -> Tensor:
-    try:
-        return kl_divergence(p.base, q.base)
+def _kl(p: Distribution, q: Distribution) -> Tensor:
+    first, second = (each.base if isinstance(each, Completed) else each for each in (p, q))
+    try:  # torch's own formula has a NaN gradient where an action is illegal
+        return kl_divergence(from_torch(first) if type(first) is Categorical else first, second)
     except NotImplementedError:
-        return p._mean_log_ratio(q.base)
+        return Completed(first)._mean_log_ratio(second)
 
 
-register_kl(Completed, Completed)(_kl)
+for _pair in ((Completed, Completed), (Completed, Distribution), (Distribution, Completed)):
+    register_kl(*_pair)(_kl)
 
 
 def is_continuous(distribution: Distribution, action: Action) -> bool:

@@ -153,7 +153,7 @@ class Softmax:
             index = choices.flatten(0, extra - 1).movedim(0, dim)
             picked = logp.gather(dim, index).movedim(dim, 0).reshape(choices.shape)
             return self._total(cut_gradient_at_illegal(picked))
-        index = choices.unsqueeze(dim)
+        index = (choices.clone() if logp.requires_grad else choices).unsqueeze(dim)  # the backward pass reads it
         picked = _log_prob(self._shortcut, self, index) if self._takes_shortcut() else logp.gather(dim, index)
         picked = cut_gradient_at_illegal(picked)
         return picked.sum((dim, -2 if dim == -1 else -1)) if self._stacked else picked.squeeze(dim)

@@ -14,7 +14,7 @@ from actiondist._checks import in_part
 from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, as_tensor, can_check
 from actiondist.distributions._composite import Composite, Condition, by_part
-from actiondist.heads._head import Head, as_head, is_blank, is_head, zero_params
+from actiondist.heads._head import Head, as_part, is_blank, is_head, zero_params
 from actiondist.heads._padding import live_logits
 from actiondist.masks._flags import as_flags, join
 
@@ -61,13 +61,13 @@ class CompositeHead(Stored, Head):
         given = dict(heads if isinstance(heads, Mapping) else enumerate(heads))
         self._keys = tuple(given)
         # Not a ModuleDict, which refuses keys such as "type".
-        self.heads = nn.ModuleList(as_head(h) if is_head(h) else CompositeHead(h) for h in given.values())
+        self.heads = nn.ModuleList(as_part(h) if is_head(h) else CompositeHead(h) for h in given.values())
         parts, only_if = self._parts(), only_if or {}
         self._optional = (optional,) if isinstance(optional, str) else tuple(optional)
         for key in (*only_if, *self._optional):
             if key not in parts:
                 raise ValueError(f"{key!r} is not one of the parts {list(parts)}.")
-        self._conditions = {key: self._condition(key, *only_if[key]) for key in parts if key in only_if}
+        self._conditions = {key: condition_on(parts, key, *only_if[key]) for key in parts if key in only_if}
         self.param_size = sum(head.param_size for head in parts.values())
         self._widths = [len(head.padding_logits(zero_params(head))) for head in parts.values()]
 
@@ -133,20 +133,6 @@ class CompositeHead(Stored, Head):
         widths = [head.param_size for head in self._parts().values()]
         return dict(zip(self._keys, torch.split(as_scores(params, sum(widths), "params"), widths, -1), strict=True))
 
-    def _condition(self, key: Hashable, parent: Hashable, values: Any) -> Condition:
-        if parent not in self._keys[: self._keys.index(key)]:
-            raise ValueError(f"{key!r} can depend only on a part that comes before it, and {parent!r} does not.")
-        head = self._parts()[parent]
-        choice = head.distribution(head.padding_logits(zero_params(head)))
-        if not choice.has_enumerate_support or choice.event_shape:
-            raise ValueError(f"{key!r} can depend only on a single discrete choice, and {parent!r} is not one.")
-        wanted = np.ravel(sorted(values) if isinstance(values, (set, frozenset)) else values).tolist()
-        support = choice.enumerate_support()
-        possible = wanted if support.is_meta else support.tolist()
-        if not wanted or not set(wanted) <= set(possible):
-            raise ValueError(f"{parent!r} takes the values {possible[0]} to {possible[-1]}, not {values!r}.")
-        return Condition(parent, tuple(map(int, wanted)))
-
     def _part_and_switch(self, key: Hashable, logits: Tensor) -> tuple[Any, Tensor | None]:
         head, on = self._parts()[key], None
         if key in self._optional:
@@ -186,3 +172,18 @@ class CompositeHead(Stored, Head):
         parent, on = self._part_and_switch(condition.parent, logits[condition.parent].detach())
         rows = condition.can_hold(parent) if on is None else condition.can_hold(parent) & on
         return rows & self._can_apply(condition.parent, logits) if condition.parent in self._conditions else rows
+
+
+def condition_on(heads: dict[Hashable, Any], key: Hashable, parent: Hashable, values: Any) -> Condition:
+    if parent not in list(heads)[: list(heads).index(key)]:
+        raise ValueError(f"{key!r} can depend only on a part that comes before it, and {parent!r} does not.")
+    head = heads[parent]
+    choice = head.distribution(head.padding_logits(zero_params(head)))
+    if not choice.has_enumerate_support or choice.event_shape:
+        raise ValueError(f"{key!r} can depend only on a single discrete choice, and {parent!r} is not one.")
+    wanted = np.ravel(sorted(values) if isinstance(values, (set, frozenset)) else values).tolist()
+    support = choice.enumerate_support()
+    possible = wanted if support.is_meta else support.tolist()
+    if not wanted or not set(wanted) <= set(possible):
+        raise ValueError(f"{parent!r} takes the values {possible[0]} to {possible[-1]}, not {values!r}.")
+    return Condition(parent, tuple(map(int, wanted)))

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from actiondist._stored import Stored, StoredByName
 from actiondist._tensors import Action, Mask
-from actiondist.masks._flags import as_values, shape_of, tensors_in
+from actiondist.distributions._foreign import complete
+from actiondist.masks._flags import as_values, map_tensors, shape_of, tensors_in
 
 
 class Head(nn.Module, metaclass=StoredByName):
@@ -23,9 +24,13 @@ class Head(nn.Module, metaclass=StoredByName):
 
     Attributes:
         param_size: How wide the network's output must be.
+        follows_paths: True if final logits can hold only one action's path, as later choices need weights. Then
+            `forward` gives the whole policy, `policy.along(action).logits` are that action's final logits, and
+            `logits` gives those of a drawn one.
     """
 
     param_size: int
+    follows_paths = False
 
     def forward(self, params: Tensor, mask: Mask = None) -> Any:
         """Both stages. To change a head, override one of those: frameworks that store logits call them apart."""
@@ -62,7 +67,7 @@ class Head(nn.Module, metaclass=StoredByName):
     def read_mask(self, mask: Mask, params: Tensor) -> Mask:
         """The mask as tensors that start with the batch dimensions, in a form that `logits` takes.
 
-        By default, a tensor that has no more dimensions than the batch is one that all rows share.
+        By default a tensor's last dimension is its own, and so are any others that come after the batch's.
         """
         if isinstance(mask, Mapping):
             return {key: Head.read_mask(self, part, params) for key, part in mask.items()}
@@ -71,7 +76,7 @@ class Head(nn.Module, metaclass=StoredByName):
         if mask is None or callable(mask):
             return mask
         values, batch = as_values(mask, params.device), params.shape[:-1]
-        own = values.shape[len(batch) :] if values.dim() > len(batch) else values.shape
+        own = values.shape[len(batch) :] if values.dim() > len(batch) else values.shape[-1:]
         return values.expand(torch.broadcast_shapes(values.shape, batch + own))
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
@@ -118,15 +123,33 @@ def as_head(candidate: Any) -> Head:
     return candidate if isinstance(candidate, Head) else AdoptedHead(candidate)
 
 
+def as_part(candidate: Any) -> Head:
+    """`as_head`, for a head within one that has closed forms."""
+    head = as_head(candidate)
+    if head.follows_paths:
+        raise ValueError(
+            f"{type(candidate).__name__} can be a part only of an AutoregressiveHead. Put the other parts in that too."
+        )
+    return head
+
+
 class AdoptedHead(Stored, Head):
     """Gives the defaults to a head that does not inherit them."""
 
     def __init__(self, head: Any) -> None:
         super().__init__()
         self.head, self.param_size = head, operator.index(head.param_size)
+        if not isinstance(head, nn.Module):  # whatever it learns must still be trained and saved
+            for name, value in getattr(head, "__dict__", {}).items():
+                if isinstance(value, (nn.Module, nn.Parameter)):
+                    setattr(self, f"its_{name}", value)
+        self.follows_paths = getattr(head, "follows_paths", False)
 
     def _arguments(self) -> dict[str, Any]:
         return {"head": self.head}
+
+    def forward(self, params: Tensor, mask: Mask = None) -> Any:
+        return self.head(params, mask) if self.follows_paths else super().forward(params, mask)
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         logits: Tensor = self.head.logits(params, mask)
@@ -153,3 +176,15 @@ def zero_params(head: Head, *batch: int) -> Tensor:
     weight = next((w for w in (*head.parameters(), *head.buffers()) if w.is_floating_point()), None)
     like = torch.empty(0, device="cpu") if weight is None else weight.detach()
     return like.new_zeros(*batch, head.param_size)
+
+
+def example_action(head: Head) -> Action:
+    """One of a head's actions, on the CPU, and the same one each time."""
+    policy = complete(head.distribution(head.padding_logits(zero_params(head))))
+    try:
+        action = policy.mode
+    except NotImplementedError:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            action = policy.sample()
+    return map_tensors(lambda values: values.detach().cpu(), action)

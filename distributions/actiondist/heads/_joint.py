@@ -25,8 +25,8 @@ def check_table_size(sizes: Sizes) -> int:
     if (tuples := math.prod(sizes)) > MAX_TUPLES:
         raise ValueError(
             f"These axes make more tuples than the limit of {MAX_TUPLES:,}, and a joint head holds a "
-            "logit for each. Use MultiCategoricalHead if the axes are independent, or a CompositeHead "
-            "with a JointHead over only the axes that constrain each other."
+            "logit for each. Use AutoregressiveHead, which costs the sum of the axes, or MultiCategoricalHead if they "
+            "are independent. RankingHead picks distinct items, and PerEntityHead an action for each unit."
         )
     return tuples
 

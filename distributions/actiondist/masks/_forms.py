@@ -62,7 +62,7 @@ class MaskForm(NamedTuple):
             flags = join([self._read_axis(axis, part, batch, device, check) for axis, part in enumerate(axes)])
             return over_tuples(flags, self.sizes, torch.logical_and) if self.kind == "tuples" else flags
         values = as_values(mask, device)
-        row = self._row_shape(values.shape, len(batch))
+        row = self._row_shape(values.shape, batch)
         if row is None or broadcast(values.shape[: -len(row)], batch) is None:
             raise ValueError(self._misfit(values.shape, batch))
         values = values.flatten(-len(row))
@@ -84,12 +84,14 @@ class MaskForm(NamedTuple):
     def _fitting_rows(self, shape: Sequence[int]) -> list[Shape]:
         return [row for row in self._rows() if _ends_in(shape, row)]
 
-    def _row_shape(self, shape: Sequence[int], batch_dims: int) -> Shape | None:
-        rows = self._fitting_rows(shape)
+    def _row_shape(self, shape: Sequence[int], batch: Sequence[int]) -> Shape | None:
+        rows, flat = self._fitting_rows(shape), (sum(self.softmaxes()),)
         if self.declared in rows:  # the flat form stays, since that is what `force` returns
-            rows = [row for row in rows if row in (self.declared, (sum(self.softmaxes()),))]
+            rows = [row for row in rows if row in (self.declared, flat)]
+        if len(rows) > 1 and flat in rows and (self.kind == "tuples" or self.bits) and shape[:-1] != batch:
+            rows = [row for row in rows if row != flat] or rows  # an axis of size 1 is no batch dimension
         if len(rows) > 1:
-            for leading in (batch_dims, 0):
+            for leading in (len(batch), 0):
                 for row in rows:
                     if len(shape) - len(row) == leading:
                         return row
