@@ -10,7 +10,7 @@ RAY_HOME := $(abspath $(VENV))/ray-home
 LOCAL_RAY := HOME=$(RAY_HOME) RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: demo test quick lint docs bench study tox
+.PHONY: demo test quick lint docs bench study limit-study tox
 
 demo: $(VENV)/examples.installed
 	$(LOCAL_RAY) $(BIN)/python examples/job_shop/train.py $(ARGS)
@@ -34,11 +34,15 @@ bench: $(VENV)/dev.installed
 	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.peers --chart docs/images/speed.png
 	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.extras
 	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.scaling
+	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.large_actions
 	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.rllib_iteration
 
 study: $(VENV)/study.installed
 	$(BIN)/python -m benchmarks.ordinal_study.run $(ARGS)
 	$(BIN)/python -m benchmarks.ordinal_study.report
+
+limit-study: $(VENV)/dev.installed
+	$(BIN)/python -m benchmarks.limit_study.run
 
 tox: $(VENV)/dev.installed
 	$(BIN)/tox $(ARGS)

@@ -8,6 +8,8 @@ nav:
       - recipes/logits.md
       - recipes/legal-pairs.md
       - recipes/force.md
+      - recipes/dependent-choices.md
+      - recipes/limits.md
   - rllib.md
   - frameworks.md
   - masks.md

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from actiondist import AutoregressiveHead, MultiCategoricalHead, PerEntityHead, RankingHead
+from actiondist import AutoregressiveHead, BudgetHead, MultiCategoricalHead, PerEntityHead, RankingHead, SubsetHead
 
 
 class Echo(gym.Env):
@@ -98,9 +98,72 @@ class Grid(Task):
         return action.tolist() == [2, 3, 1]
 
 
-# The environment, its head, and a return that only a policy that has learned reaches.
+class Limits(Task):
+    """Its limits are keys of the observation, since Stable-Baselines3 takes no nested one."""
+
+    def __init__(self, config=None):
+        self.observation_space = spaces.Dict(x=spaces.Box(0, 1, (1,)), **self.mask_space)
+
+    def _observe(self):
+        dealt = self.deal(self.np_random)
+        self.mask = {key: np.array(dealt[key], space.dtype) for key, space in self.mask_space.items()}
+        return {"x": np.ones(1, np.float32), **{key: values * (self.t < 4) for key, values in self.mask.items()}}
+
+
+def limits(obs):
+    return {key: value for key, value in obs.items() if key != "x"}
+
+
+class Picks(Limits):
+    """Two of six items, of which the first two pay. Chance earns 2."""
+
+    action_space, mask_space = spaces.MultiBinary(6), spaces.Dict(legal=spaces.MultiBinary(6))
+
+    def deal(self, random):
+        return {"legal": [1, 1, *(random.permutation(4) < 2)]}
+
+    def judge(self, action):
+        assert (action.sum(), (action > self.mask["legal"]).any()) == (2, False), f"{action} is illegal"
+        return action[:2].mean()
+
+
+class Shares(Limits):
+    """Share out two or three units. The last site pays. Chance earns 1.3."""
+
+    action_space = spaces.MultiDiscrete([4] * 3)
+    mask_space = spaces.Dict(low=spaces.Box(0, 3, (1,)), high=spaces.Box(0, 3, (1,)))
+
+    def deal(self, random):
+        return dict.fromkeys(["low", "high"], random.integers(2, 4, 1))
+
+    def judge(self, action):
+        assert action.sum() == self.mask["high"], f"{action} is illegal"
+        return action[-1] / action.sum()
+
+
+class Charge(Limits):
+    """The higher between the limits, the better. Chance earns about 2."""
+
+    action_space = spaces.Box(10, 20, (1,))
+    mask_space = spaces.Dict(low=spaces.Box(0, 20, (1,)), high=spaces.Box(0, 20, (1,)))
+
+    def deal(self, random):
+        return {"low": random.uniform(10, 13, 1), "high": random.uniform(15, 20, 1)}
+
+    def judge(self, action):
+        low, high = self.mask["low"], self.mask["high"]
+        assert low <= action <= high, f"{action} is illegal"
+        return ((action - low) / (high - low)).item()
+
+
+RULES = {"mask_fn": limits, "feature_keys": ["x"]}
+
+# The environment, the options for it, and a return that only a policy that has learned reaches.
 TASKS = {
-    "grid": (Grid, lambda: AutoregressiveHead([2, 3, 2], 16), 3.0),
-    "ranking": (Podium, lambda: RankingHead(6, 2), 3.0),
-    "entities": (Cells, lambda: PerEntityHead(MultiCategoricalHead([2, 3]), 4), 3.4),
+    "grid": (Grid, lambda: {"head": AutoregressiveHead([2, 3, 2], 16)}, 3.0),
+    "ranking": (Podium, lambda: {"head": RankingHead(6, 2)}, 3.0),
+    "entities": (Cells, lambda: {"head": PerEntityHead(MultiCategoricalHead([2, 3]), 4)}, 3.4),
+    "subset": (Picks, lambda: {"head": SubsetHead(6, 2), **RULES}, 3.4),
+    "budget": (Shares, lambda: {"head": BudgetHead([4] * 3, (2, 3)), **RULES}, 3.0),
+    "bounded": (Charge, lambda: RULES, 3.2),
 }

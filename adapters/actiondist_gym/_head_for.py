@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from actiondist import CategoricalHead, CompositeHead, GaussianHead, Head, JointHead, MultiCategoricalHead
+from actiondist import BoundedHead, CategoricalHead, CompositeHead, GaussianHead, Head, JointHead, MultiCategoricalHead
 from actiondist._checks import in_part
 from actiondist.heads._axis_transforms import Transforms, as_transforms, needs_axes
 from actiondist_gym._fit import fit
@@ -20,7 +20,8 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
     """The head for a Discrete, MultiDiscrete, MultiBinary or Box, or any Dict or Tuple of those.
 
     Its actions are in the space's own coordinates and shape. A continuous Box gets a Gaussian that
-    starts centred on the Box, with half its width as the standard deviation.
+    starts centred on the Box, with half its width as the standard deviation. If its mask is a Dict of `low`
+    and `high`, that Gaussian is truncated to them.
 
     Args:
         action_space: The environment's action space.
@@ -40,7 +41,8 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
     if (parts := parts_of(action_space)) is not None:
         head: Head = _composite(action_space, parts, mask_space, transforms)
     elif isinstance(action_space, spaces.Box) and is_continuous(action_space):
-        head = _gaussian(action_space)
+        has_limits = isinstance(mask_space, spaces.Dict)
+        head = BoundedHead(action_space.low, action_space.high) if has_limits else _gaussian(action_space)
     else:
         head = _discrete(action_space, mask_space, transforms)
     return fit(head, action_space, mask_space)
@@ -70,7 +72,7 @@ def _composite(
 
     heads = {key: in_part(key, build, key) for key in parts}
     # A flag on a continuous part can mean nothing but a switch.
-    optional = [key for key, part in parts.items() if key in masks and is_continuous(part)]
+    optional = [key for key, part in parts.items() if is_continuous(part) and getattr(masks.get(key), "shape", None)]
     return CompositeHead(heads if isinstance(space, spaces.Dict) else tuple(heads.values()), optional=optional)
 
 
@@ -83,6 +85,11 @@ def _gaussian(box: spaces.Box) -> GaussianHead:
 
 
 def _discrete(space: Space[Any], mask_space: Space[Any] | None, transforms: Any) -> Head:
+    if isinstance(mask_space, spaces.Dict):
+        raise ValueError(
+            f"A mask with the keys {list(mask_space)} needs a head that reads them. Pass a SubsetHead or BudgetHead "
+            "for limits, or an AutoregressiveHead for a mask per part."
+        )
     form = form_for(space, mask_space)
     if form.kind == "choice":
         return CategoricalHead(form.sizes[0], transforms=transforms)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from actiondist._checks import check_actions, check_not_empty, in_part
 from actiondist._tensors import Action, Mask
 from actiondist.distributions._composite import Composite, by_part
 from actiondist.masks._flags import as_flags
+from actiondist.masks._limits import read_bounds, read_totals
 from actiondist_gym._mask_forms import form_for
 from actiondist_gym._spaces import Grid, is_continuous, parts_of
 
@@ -31,9 +33,11 @@ class Legality:
         self._parts: dict[Any, Legality] = {
             key: in_part(key, Legality, part, masks.get(key)) for key, part in (parts or {}).items()
         }
+        self._shape = action_space.shape or ()
         self._is_discrete = parts is None and not is_continuous(action_space)
         if self._is_discrete:
-            self._grid, self._form = Grid.of(action_space), form_for(action_space, mask_space)
+            flags = masks.get("legal") if isinstance(mask_space, spaces.Dict) else mask_space
+            self._grid, self._form = Grid.of(action_space), form_for(action_space, flags)
             self._starts = np.cumsum([0, *self._form.softmaxes()[:-1]])
 
     def check(self, mask: Mask, action: Action = None, *, allow_empty: bool = False) -> None:
@@ -46,10 +50,32 @@ class Legality:
             masks, actions = by_part(mask, keys, "mask"), by_part(action, keys, "action")
             for key, part in self._parts.items():
                 in_part(key, lambda: part.check(masks.get(key), actions.get(key), allow_empty=allow_empty))  # noqa: B023
+        elif isinstance(mask, Mapping):
+            self._check_limits(mask, action, allow_empty)
         elif self._is_discrete:
             self._check_axes(mask, action, allow_empty)
         elif mask is not None:
             as_flags(mask)  # a switch, which forbids nothing
+
+    def _check_limits(self, mask: Mapping[str, Any], action: Action, allow_empty: bool) -> None:
+        """Those that the mask gives. Only a head knows its own."""
+        if not self._is_discrete:
+            limits = read_bounds(mask, self._shape, torch.zeros(1))
+        else:
+            limits = read_totals(mask, self._form, torch.zeros(1))
+            self._check_axes(mask.get("legal"), action, allow_empty)
+        low, high = (limits[key].numpy() if key in limits else end for key, end in (("low", -np.inf), ("high", np.inf)))
+        if not np.all(low <= high):
+            raise ValueError(f"No legal action: the lower limit {low} is above the upper, {high}.")
+        if action is None:
+            return
+        value = np.asarray(action)
+        if self._is_discrete:
+            slots = self._slots(action)
+            value = limits["costs"].numpy()[self._starts + slots].sum() if "costs" in limits else slots.sum()
+        if not np.all((low <= value) & (value <= high)):
+            total = f"its costs add up to {value}, " if self._is_discrete else ""
+            raise IllegalAction(f"The action {np.asarray(action).tolist()} is illegal: {total}outside {low} to {high}.")
 
     def _check_axes(self, mask: Mask, action: Action, allow_empty: bool) -> None:
         form = self._form

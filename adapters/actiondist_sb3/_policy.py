@@ -96,11 +96,11 @@ class HeadPolicy(ActorCriticPolicy):
     ) -> None:
         self._options = cloudpickle.loads(options) if isinstance(options, bytes) else options or self.default_options
         given = dict(zip(_OPTIONS, copy.deepcopy(self._options), strict=False))  # models must not share weights
-        needs_head = isinstance(action_space, spaces.Box) and given["head"] is None
+        needs_head = isinstance(action_space, spaces.Box) and given["head"] is None and not given.get("mask_fn")
         if needs_head or isinstance(action_space, (spaces.Dict, spaces.Tuple)) or kwargs.get("use_sde"):
             raise ValueError(
                 f"policy_for takes Discrete, MultiDiscrete or MultiBinary actions without gSDE, not {action_space}. "
-                "For a Box, use BinActions or pass a head."
+                "For a Box, use BinActions, or pass a head such as BoundedHead."
             )
         if isinstance(action_space, spaces.MultiDiscrete) and action_space.nvec.size != len(action_space.nvec):
             raise ValueError(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
 
 from benchmarks.speed.contenders import ours
-from benchmarks.speed.timing import Step, inputs, learn, print_header, print_row, race
+from benchmarks.speed.timing import inputs, learn, peak_bytes, print_header, print_row, race
 
 SIZES = {
     "`[30] * 20`, batch 256": ([30] * 20, 256),
@@ -16,15 +14,6 @@ SIZES = {
     "10 times the axis size": ([300] * 20, 256),
     "`[100000] + [2] * 1000`, batch 16": ([100_000] + [2] * 1000, 16),
 }
-
-
-def peak_bytes(step: Step) -> int:
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -46,11 +47,22 @@ def race(steps: dict[str, Step], rounds: int = 15) -> dict[str, float]:
         start = time.perf_counter()
         for _ in range(calls):
             step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
     calls = {name: max(1, int(0.01 / min(clock(step, 1) for _ in range(3)))) for name, step in steps.items()}
     laps = [{name: clock(step, calls[name]) for name, step in steps.items()} for _ in range(rounds)]
     return {name: 1e6 * statistics.median(lap[name] for lap in laps) for name in steps}
+
+
+def peak_bytes(step: Step) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(
+        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def print_row(cells: Iterable[Any]) -> None:

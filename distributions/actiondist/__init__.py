@@ -4,6 +4,8 @@ from actiondist import testing as testing
 from actiondist._bins import Bins
 from actiondist.distributions._categorical import JointCategorical, MaskedCategorical, MultiCategorical
 from actiondist.heads._autoregressive import AutoregressiveHead
+from actiondist.heads._bounded import BoundedHead
+from actiondist.heads._budget import BudgetHead, SubsetHead
 from actiondist.heads._categorical import CategoricalHead, MultiCategoricalHead
 from actiondist.heads._composite import CompositeHead
 from actiondist.heads._gaussian import GaussianHead
@@ -19,6 +21,8 @@ __all__ = [
     "AutoregressiveHead",
     "Bias",
     "Bins",
+    "BoundedHead",
+    "BudgetHead",
     "CategoricalHead",
     "CompositeHead",
     "GaussianHead",
@@ -31,6 +35,7 @@ __all__ = [
     "Ordinal",
     "PerEntityHead",
     "RankingHead",
+    "SubsetHead",
     "Temperature",
     "UnimodalHead",
     "mask_from_indices",

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from actiondist import AutoregressiveHead, CategoricalHead, PerEntityHead, RankingHead
+from actiondist import AutoregressiveHead, CategoricalHead, PerEntityHead, RankingHead, SubsetHead
 from tests.core.oracle import CASES
 
 DEPLOYED = [
@@ -84,6 +84,7 @@ LARGE = {
         lambda: Tables(AutoregressiveHead((2, 3, 4), 8, given={2: 1}, only_if={2: (0, 1)})),
         lambda rows: random_flags(rows, 12).view(rows, 3, 4),
     ),
+    "subset": (lambda: Greedy(SubsetHead(4, 2)), lambda rows: random_flags(rows, 4)),
     "ranking": (lambda: Greedy(RankingHead(6, 2)), lambda rows: random_flags(rows, 6)),
     "entities": (
         lambda: Greedy(PerEntityHead(CategoricalHead(3), 4)),

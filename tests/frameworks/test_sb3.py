@@ -234,7 +234,7 @@ def test_a_second_choice_that_depends_on_the_first(head):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_heads_for_actions_too_many_to_list(name, tmp_path):
-    make, head, goal = TASKS[name]
-    model = model_for(make_vec_env(make, 4, seed=0), head=head()).learn(2000)
+    make, options, goal = TASKS[name]
+    model = model_for(make_vec_env(make, 4, seed=0), **options()).learn(2000)
     model.save(tmp_path / "model")
     assert evaluate_policy(PPO.load(tmp_path / "model"), make_vec_env(make, 4), 40)[0] > goal

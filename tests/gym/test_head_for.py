@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import kl_divergence
 
-from actiondist import CategoricalHead, JointHead, MultiCategoricalHead, Ordinal
+from actiondist import BoundedHead, CategoricalHead, JointHead, MultiCategoricalHead, Ordinal
 from actiondist_gym import head_for, to_env_action
 
 LN2 = math.log(2)
@@ -207,3 +207,12 @@ def test_random_nested_spaces(example):
         action = to_env_action(p.sample(), space)
         assert space.contains(action)
         assert p.log_prob(action).isfinite()
+
+
+def test_limits_pick_a_bounded_head():
+    box = Box(0, 4)
+    assert type(head_for(box, mask_space=Dict(low=box, high=box))) is BoundedHead
+    policy = uniform(Dict(a=Discrete(2), b=box), {"b": {"low": [0], "high": [0]}}, Dict(b=Dict(low=box, high=box)))
+    assert (policy.sample()["b"], policy.entropy().item()) == (0, pytest.approx(LN2))
+    with pytest.raises(ValueError, match="SubsetHead or BudgetHead"):
+        head_for(MultiBinary(3), mask_space=Dict(high=box))

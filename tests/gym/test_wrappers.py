@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
+from actiondist import SubsetHead
 from actiondist_gym import BinActions, CheckMask, FlattenActions, MaskInObservation, SkipForcedSteps
 from tests.envs import FORCED, Mixed, Pairs, Scripted, in_danger, taxi
 
@@ -168,3 +169,26 @@ def test_a_part_may_go_without_a_mask_but_not_gain_one():
 def test_an_axis_may_go_without_a_mask(wrap, expected):
     env = MaskInObservation(wrap(Scripted(PAIRS, [(np.int8([1, 0, 1]), None)])))
     assert env.reset()[0]["action_mask"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "head", "legal", "illegal"),
+    [
+        (Box(0, 9, (2,)), {"low": [1.5, 0], "high": [2, 9]}, None, [2, 9], [1, 5]),
+        (MultiBinary(3), {"legal": [1, 1, 0], "high": 1}, None, [0, 1, 0], [0, 0, 1]),
+        (MultiBinary(3), {"costs": [5, 2, 2], "high": 4}, None, [0, 1, 1], [1, 0, 0]),
+        (MultiDiscrete([3, 3]), {"low": 3}, None, [1, 2], [1, 1]),
+        (MultiBinary(3), {"legal": [1, 1, 1]}, SubsetHead(3, 2), [0, 1, 1], [0, 1, 0]),
+    ],
+)
+def test_limits_are_checked_and_carried(space, mask, head, legal, illegal):
+    env = CheckMask(Scripted(space, [mask] * 3), head=head)
+    env.reset()
+    with pytest.raises(ValueError, match="At step 0.*illegal"):
+        env.step(illegal)
+    env.step(legal)
+    carried = MaskInObservation(Scripted(space, [mask] * 3))
+    assert carried.observation_space.contains(carried.reset()[0])
+    if head is None:
+        with pytest.warns(UserWarning, match="last mask forbade"):
+            carried.step(illegal)

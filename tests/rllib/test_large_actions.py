@@ -9,10 +9,10 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 
 from actiondist import AutoregressiveHead
 from actiondist_gym import head_for
-from actiondist_rllib import configure
+from actiondist_rllib import Force, configure
 from tests.envs import More, Pairs
 from tests.rllib.helpers import FORCE, SAC, learns, lone_module, module_logits, observations, quick
-from tests.tasks import TASKS, Echo
+from tests.tasks import RULES, TASKS, Charge, Echo
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5}
 
@@ -23,8 +23,23 @@ def chain():
 
 @pytest.mark.parametrize("name", TASKS)
 def test_ppo_learns(build, name):
-    env, head, goal = TASKS[name]
-    assert learns(build(configure(quick(env=env), head=head())), goal)
+    env, options, goal = TASKS[name]
+    assert learns(build(configure(quick(env=env), **options())), goal)
+
+
+@pytest.mark.parametrize(("algorithm", "model", "name"), [("APPO", LSTM, "budget"), ("IMPALA", None, "bounded")])
+def test_limits_with_padding(build, algorithm, model, name):
+    env, options, goal = TASKS[name]
+    assert learns(build(configure(quick(algorithm, env=env, model=model), **options())), goal, iterations=200)
+
+
+def test_a_continuous_action_is_forced():
+    env, force = Charge(), Force([14.0], lambda obs: obs["high"] > 17.5)
+    module, obs = lone_module(configure(quick(), **RULES, force=force), env), observations(env)
+    policy = module.get_train_action_dist_cls().from_logits(module_logits(module, obs))
+    action = policy.sample()
+    assert torch.equal(action == 14, obs["high"] > 17.5)
+    assert torch.equal(policy.logp(action) == 0, obs["high"][:, 0] > 17.5)
 
 
 def test_a_second_choice_that_depends_on_the_first(build):
@@ -94,15 +109,16 @@ def test_a_nested_action_with_a_continuous_part(build):
 @pytest.mark.parametrize("algorithm", ["DQN", SAC])
 @pytest.mark.parametrize("name", TASKS)
 def test_q_learning_is_refused(name, algorithm):
-    env, head, _ = TASKS[name]
-    with pytest.raises(ValueError, match="Q-value for each action.*too many to list"):
-        lone_module(configure(quick(algorithm, mask=None), head=head()), env())
+    env, options, _ = TASKS[name]
+    with pytest.raises(ValueError, match="Q-value for each action"):
+        lone_module(configure(quick(algorithm, mask=None), **options()), env())
 
 
 def test_the_old_stack_takes_only_heads_without_paths(build):
     with pytest.raises(ValueError, match="stores logits before it samples"):
         build(configure(quick("PPO", "old"), head=chain()))
-    env, head, goal = TASKS["entities"]
-    assert learns(build(configure(quick("PPO", "old", env), head=head())), goal)
+    for name in ("budget", "bounded", "entities"):
+        env, options, goal = TASKS[name]
+        assert learns(build(configure(quick("PPO", "old", env), **options())), goal)
     with pytest.raises(ValueError, match="APPO and IMPALA take only"):
-        build(configure(quick("APPO", "old", env), head=head()))
+        build(configure(quick("APPO", "old", env), **options()))

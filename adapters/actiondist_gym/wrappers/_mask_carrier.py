@@ -21,7 +21,7 @@ from actiondist.masks._forms import GYMNASIUM_BITS
 from actiondist_gym._legality import IllegalAction, Legality
 from actiondist_gym._mask_forms import fill_free_axes, space_of
 from actiondist_gym._mask_keys import MASK_KEY, MASK_METHOD, method_of
-from actiondist_gym._spaces import Observation, parts_of
+from actiondist_gym._spaces import Observation, is_continuous, parts_of
 
 Source = str | Callable[[Any, Observation, dict[str, Any]], Mask] | None
 
@@ -72,6 +72,10 @@ def _flags_or_indices(given: Any, space: spaces.Discrete[Any], name: str) -> Mas
 
 def infer_space(mask: Mask, actions: Space[Any], from_method: bool) -> Space[Any]:
     """The space of masks like the first one."""
+    if isinstance(mask, Mapping) and parts_of(actions) is None and set(mask) <= {"legal", "low", "high", "costs"}:
+        dtype = actions.dtype if is_continuous(actions) else np.float32
+        limits = {key: spaces.Box(-np.inf, np.inf, np.shape(each) or (1,), dtype) for key, each in mask.items()}  # type: ignore[arg-type]
+        return spaces.Dict({**limits, **({"legal": space_of(mask["legal"])} if "legal" in mask else {})})
     space = space_of(mask)
     if parts_of(actions) is not None and isinstance(mask, list):
         return space_of(tuple(mask))
@@ -165,6 +169,7 @@ class MaskCarrier(Stored):
             return np.full(space.shape or (), 0 if blank else free, space.dtype)
         side_by_side = isinstance(mask, (tuple, list)) and len(space.shape or ()) == 1 and np.iterable(mask[0])
         values = np.concatenate(_axes(mask)) if side_by_side else np.asarray(mask)
+        values = values.reshape(1) if not values.ndim and space.shape == (1,) else values
         if values.shape != space.shape:
             raise ValueError(f"The mask has shape {values.shape}, but its space is {space}.")
         cast = values.astype(space.dtype)
@@ -186,5 +191,5 @@ def _axes(mask: Any) -> list[Any]:
 
 def _holds_flags(space: Space[Any]) -> bool:
     if (parts := parts_of(space)) is not None:
-        return all(map(_holds_flags, parts.values()))
+        return all(key in ("low", "high", "costs") or _holds_flags(part) for key, part in parts.items())
     return not isinstance(space, spaces.Box) or bool((space.low == 0).all() and (space.high <= 2).all())

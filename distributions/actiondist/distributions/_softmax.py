@@ -35,9 +35,14 @@ _NEG_INF, _ONE_BYTE = torch.tensor(-math.inf, device="cpu"), torch.tensor(1, dty
 _LOG2_E = math.log2(math.e)
 
 
+def has_tangents() -> bool:
+    """Whether forward-mode AD is on, which our own backward passes do not serve."""
+    return forward_ad._current_level >= 0
+
+
 def _is_tunable(tensor: Tensor) -> bool:
     """Whether to try the quick path first. Looking at its result would make a GPU wait."""
-    return tensor.is_cpu and is_eager(tensor) and forward_ad._current_level < 0
+    return tensor.is_cpu and is_eager(tensor) and not has_tangents()
 
 
 def _mask_quickly(scores: Tensor, mask: Tensor | None) -> Tensor:

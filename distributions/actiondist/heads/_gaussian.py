@@ -66,12 +66,7 @@ class GaussianHead(Stored, Head):
                     "the part off, name it in CompositeHead(..., optional=[...])."
                 )
             params = params.expand(*on.shape[:-1], -1)
-        if can_check(params) and not params.isfinite().all():
-            *row, slot = first_true(~params.isfinite())
-            raise ValueError(f"Parameter {slot} of a Gaussian is NaN or infinite in {name_row(row)}.")
-        mean, log_std = params.clone().chunk(2, -1)
-        center, scale = (constant(value, params, params.dtype) for value in (self._center, self._scale))
-        return torch.cat([center + scale * mean, log_std.clamp(-_MAX_LOG_STD, _MAX_LOG_STD) + scale.log()], -1)
+        return gaussian_logits(params, self._center, self._scale)
 
     def distribution(self, logits: Tensor) -> Gaussian:
         logits = as_scores(logits, 2 * self.shape.numel())
@@ -79,7 +74,7 @@ class GaussianHead(Stored, Head):
         return Gaussian(mean.clone(), log_std.exp(), len(self.shape))
 
     def force(self, mask: Mask, action: Action, where: Any) -> Mask:
-        raise ValueError("A continuous action cannot be forced by a mask. Leave it out, or cut it into bins.")
+        raise ValueError("A continuous action cannot be forced under a GaussianHead. Use a BoundedHead.")
 
     def read_mask(self, mask: Mask, params: Tensor) -> Mask:
         if mask is None:
@@ -92,6 +87,15 @@ class GaussianHead(Stored, Head):
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
         on = self.read_mask(mask, params)
         return params.new_zeros(params.shape[:-1], dtype=torch.bool) if on is None else ~on.squeeze(-1)
+
+
+def gaussian_logits(params: Tensor, center: tuple[float, ...], scale: tuple[float, ...]) -> Tensor:
+    if can_check(params) and not params.isfinite().all():
+        *row, slot = first_true(~params.isfinite())
+        raise ValueError(f"Parameter {slot} of a Gaussian is NaN or infinite in {name_row(row)}.")
+    mean, log_std = params.clone().chunk(2, -1)
+    origin, unit = (constant(value, params, params.dtype) for value in (center, scale))
+    return torch.cat([origin + unit * mean, log_std.clamp(-_MAX_LOG_STD, _MAX_LOG_STD) + unit.log()], -1)
 
 
 def numbers_of(value: Any, shape: Sequence[int]) -> tuple[float, ...]:
