@@ -1,4 +1,4 @@
-"""A task for each head whose actions are too many to list. Each raises on an illegal action, and ends on a blank mask."""
+"""A task for each head whose actions are too many to list. Each raises on an illegal action."""
 
 import gymnasium as gym
 import numpy as np

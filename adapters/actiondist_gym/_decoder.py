@@ -227,7 +227,7 @@ class Decoder(Stored, nn.Module):
         )
 
     def check_environment(self, env: Any = None, info: Any = None) -> None:
-        """Raises or warns if the observation has no mask, while an environment or one of its infos seems to give one."""
+        """Raises or warns if the observation has no mask, while an environment or its info seems to give one."""
         if self._wants_mask:
             report_unseen_mask(env, info, has_other=self.mask_fn is not None)
 

@@ -73,7 +73,8 @@ class Legality:
         if self._is_discrete:
             slots = self._slots(action)
             value = limits["costs"].numpy()[self._starts + slots].sum() if "costs" in limits else slots.sum()
-        if not np.all((low <= value) & (value <= high)):
+        rounded = [np.asarray(each, np.float32) for each in (low, value, high)]  # as a float32 network gives it
+        if not np.all((rounded[0] <= rounded[1]) & (rounded[1] <= rounded[2])):
             total = f"its costs add up to {value}, " if self._is_discrete else ""
             raise IllegalAction(f"The action {np.asarray(action).tolist()} is illegal: {total}outside {low} to {high}.")
 

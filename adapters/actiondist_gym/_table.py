@@ -36,8 +36,8 @@ class ActionTable:
         inner = getattr(head, "base", head)
         if head.follows_paths or (isinstance(inner, Stored) and not isinstance(inner, (DiscreteHead, AdoptedHead))):
             raise ValueError(
-                f"This algorithm needs a Q-value for each action, and {type(inner).__name__} is for actions that are too "
-                "many to list. Use PPO, APPO or IMPALA."
+                f"This algorithm needs a Q-value for each action, and {type(inner).__name__} is for actions that "
+                "are too many to list. Use PPO, APPO or IMPALA."
             )
         self._grid, self._only_masks = Grid.of(space), False
         self.size = check_table_size(self._grid.nvec)

@@ -279,8 +279,8 @@ def _flags_match(policy: Any, mask: Mask) -> None:
         for key, part in by_part(mask, list(policy.parts), "mask").items():
             _flags_match(policy.parts[key], part)
     elif isinstance(getattr(policy, "base", policy), (DiscreteDistribution, Categorical)) and isinstance(mask, Tensor):
-        if mask.numel() == policy.probs.numel() and _is_flags(mask) and mask.any():
-            _require(policy.probs.flatten()[mask.flatten() == 0] == 0, "an action whose flag is 0 is possible.")
+        has_flags = mask.numel() == policy.probs.numel() and _is_flags(mask) and mask.any()
+        _require(not has_flags or policy.probs.flatten()[mask.flatten() == 0] == 0, "an action flagged 0 is possible.")
 
 
 def _padding(trial: _Trial) -> None:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from actiondist._tensors import Sizes, constant
@@ -53,6 +54,10 @@ def check_not_empty(empty: Tensor) -> None:
 
 def check_actions(actions: Tensor, sizes: Sizes) -> None:
     """`actions` has a value per row and axis."""
+    if actions.dtype == torch.long and actions.numel():  # the usual case, in three calls
+        lowest, highest = actions.aminmax()
+        if lowest.item() >= 0 and highest.item() < min(sizes):
+            return
     outside = (actions < 0) | (actions >= constant(sizes, actions))
     if actions.is_floating_point():
         outside |= actions != actions.floor()

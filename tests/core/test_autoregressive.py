@@ -1,4 +1,4 @@
-"""`AutoregressiveHead` against enumeration in float64. The oracle lists whole actions, and prunes by looking at them."""
+"""`AutoregressiveHead` against enumeration in float64. The oracle lists whole actions, and prunes by those."""
 
 import copy
 import itertools
@@ -211,6 +211,13 @@ def test_force(form, parts):
         assert not torch.autograd.grad(value.sum(), context)[0][0].any()
 
 
+def test_a_reused_mask_and_half_precision():
+    mask = torch.tensor([True, False])
+    policy = AutoregressiveHead([2, 2], 4).half()(torch.zeros(4).half(), (None, mask))
+    mask.logical_not_()
+    assert not policy.sample((20,))[:, 1].any()
+
+
 HEAD, CONTEXT = AutoregressiveHead((2, 3), 4, given={1: 0}), torch.zeros(2, 4)
 TABLE = {1: [[0, 0, 0], [0, 1, 1]]}
 
@@ -237,6 +244,7 @@ TABLE = {1: [[0, 0, 0], [0, 1, 1]]}
         (lambda: AutoregressiveHead((2, 3), 4, scorers={1: lambda c, _: c})(CONTEXT).sample(), "scorer must return"),
         (lambda: AutoregressiveHead((GaussianHead(1), CategoricalHead(2)), given={1: 0}), "single discrete choice"),
         (lambda: AutoregressiveHead((2, 2), 4)(CONTEXT, [1, 1, 1, 1]), "per axis or over tuples"),
+        (lambda: AutoregressiveHead((2, 2), 4, only_if={1: (0, 1)})(CONTEXT, torch.eye(2)), "A grid cannot say"),
         (lambda: CompositeHead([HEAD]), "part only of an AutoregressiveHead"),
         (lambda: JointHead((10, 500, 500, 64)), "Use AutoregressiveHead"),
     ],

@@ -11,7 +11,16 @@ import torch
 from scipy import stats
 from torch.distributions import kl_divergence
 
-from actiondist import CompositeHead, GaussianHead, MultiCategoricalHead, PerEntityHead, RankingHead
+from actiondist import (
+    AutoregressiveHead,
+    BoundedHead,
+    CompositeHead,
+    GaussianHead,
+    MultiCategoricalHead,
+    PerEntityHead,
+    RankingHead,
+    SubsetHead,
+)
 from actiondist.testing import check_head
 from tests import heads
 from tests.core.test_autoregressive import with_gradient
@@ -130,3 +139,64 @@ def test_an_error_names_the_entity():
 )
 def test_check_head(head, mask):
     check_head(head, mask)
+
+
+def test_a_limit_of_zero_is_not_idle():
+    bounded = BoundedHead([-1.0], [9.0])
+    head, optional = PerEntityHead(bounded, 2), CompositeHead([bounded], optional=[0])
+    assert (head(torch.zeros(4), {"high": [[0.0], [1.0]]}).sample() <= torch.tensor([[0], [1]])).all()
+    assert head(torch.zeros(4), head.force(None, [[0.0], [1.0]], True)).sample().tolist() == [[0], [1]]
+    assert optional(torch.zeros(2), [{"low": [0.0], "high": [0.0]}]).sample()[0] == 0
+    assert PerEntityHead(heads.UpTo(3), 2)(torch.arange(6.0), [[0], [1]]).log_prob([2, 1]) == -math.inf
+
+
+def test_zero_flags_switch_a_subset_off():
+    optional, each = CompositeHead([SubsetHead(3, 2)], optional=[0]), PerEntityHead(SubsetHead(3, 2), 2)
+    assert optional(torch.zeros(3), [[0, 0, 0]]).entropy() == 0
+    assert each(torch.zeros(6), [[0, 0, 0], [1, 1, 1]]).entropy().item() == pytest.approx(math.log(3))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_flat_flags_and_limits_for_each_entity(rows):
+    head, params = PerEntityHead(SubsetHead(3, (0, 2)), 2), torch.ones(rows, 6)
+    flat, high = (
+        torch.tensor([[1, 0, 0, 0, 1, 1], [0, 1, 0, 1, 0, 0], [0] * 6])[:rows],
+        torch.tensor([[1, 2], [0, 0], [2, 0]])[:rows],
+    )
+    assert torch.equal(head(params, flat).mode.flatten(1), flat)
+    assert torch.equal(head(params, {"high": high}).mode.sum(-1), high)
+
+
+def test_along_reaches_a_ranking_inside():
+    inner, params, action = RankingHead(3, 2), torch.randn(2, 3), torch.tensor([[0, 1], [2, 0]])
+    expected = inner(params).along(action).entropy().sum()
+    for head, whole in ((PerEntityHead(inner, 2), action), (CompositeHead([inner, inner]), tuple(action))):
+        torch.testing.assert_close(head(params.flatten()).along(whole).entropy(), expected)
+
+
+def test_items_far_below_the_first_keep_their_digits():
+    assert RankingHead(4, 2)(torch.tensor([0, -1e9, -1e9, -1e9])).log_prob([0, 1]).exp().item() == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("head", "mask"),
+    [
+        (AutoregressiveHead((2, 3), 4, given={1: 0}), {1: torch.tensor([[0, 0, 0], [1, 0, 1]])}),
+        (RankingHead(4, 2), torch.tensor([1, 0, 1, 1])),
+        (PerEntityHead(UNIT, 4), torch.tensor(CELLS)),
+        (SubsetHead(4, 2), torch.tensor([1, 0, 1, 1])),
+        (BoundedHead([0.0], [2.0]), {"high": torch.ones(1)}),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_compiles_as_one_graph(head, mask):
+    def step(params):
+        policy = head(params, mask)
+        action = policy.sample()
+        return action, policy.along(action).log_prob(action), policy.along(action).entropy()
+
+    torch.compiler.reset()
+    params = torch.randn(3, head.param_size)
+    action, *values = torch.compile(step, fullgraph=True, backend="eager")(params)
+    path = head(params, mask).along(action)
+    torch.testing.assert_close(values, [path.log_prob(action), path.entropy()])

@@ -14,8 +14,8 @@ from actiondist._checks import NoLegalAction, check_actions, first_true, name_ro
 from actiondist._tensors import Action, Sizes, as_tensor, brief, can_check, constant, is_eager, widest_float
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import layout_for
-from actiondist.distributions._softmax import has_tangents
-from actiondist.distributions._totals import Chain, Tree, tree_pays
+from actiondist.distributions._softmax import cut_gradient_at_illegal, has_tangents
+from actiondist.distributions._totals import Chain, Limits, Tree, tree_pays
 
 
 class Budget(ActionDistribution):
@@ -27,7 +27,7 @@ class Budget(ActionDistribution):
 
     _scores: Tensor  # (rows, axes, values), with a maximum of 0 on each axis
     _costs: Tensor
-    _limits: tuple[Tensor, Tensor]
+    _limits: Limits
     _engine: Chain | Tree
     _kept_marginals: Tensor | None
 
@@ -36,18 +36,22 @@ class Budget(ActionDistribution):
         self._batch_shape, self._event_shape = logits.shape[:-1], torch.Size([len(nvec)])
         scores, costs, limits = logits.reshape(-1, logits.shape[-1]).split([sum(nvec), sum(nvec), 2], -1)
         self._costs = by_axis(costs.detach(), nvec).clamp(0, limit + 1).long()
-        scores = by_axis(scores.to(widest_float(scores), copy=True), nvec)
-        scores = torch.where((self._costs <= limit) & (scores > -math.inf), scores, -math.inf)
+        scores = cut_gradient_at_illegal(by_axis(scores.to(widest_float(scores), copy=True), nvec))
+        scores = scores.masked_fill(self._costs > limit, -math.inf)
         self._scores = scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-        low, high = limits.detach().long().unbind(-1)
-        self._limits, self._kept_marginals = (low, high), None
+        low, high = limits.long().unbind(-1)
+        self._limits, self._kept_marginals = Limits(low, high, limit), None
         self._engine = self._quickest()
-        if check and can_check(logits) and not self.is_possible().all():
+        if check and isinstance(self._engine, Chain) and can_check(logits) and not self.is_possible().all():
             row = first_true(~self.is_possible())
             raise nothing_fits(row, *logits[tuple(row)][-2:].tolist())
 
     def _arguments(self) -> dict[str, Any]:
         return {"logits": self.logits, "nvec": self.nvec, "limit": self.limit, "is_subset": self.is_subset}
+
+    def is_sound(self) -> bool:
+        """Whether something fits in every row, and no score is NaN."""
+        return isinstance(self._engine, Tree) or bool(self._engine.is_possible.all() & ~self._scores.isnan().any())
 
     def is_possible(self) -> Tensor:
         engine = self._engine
@@ -87,8 +91,9 @@ class Budget(ActionDistribution):
         if batch[len(samples) :] != self._batch_shape:
             return self.expand(batch).log_prob(action)
         index = action.to(torch.long, copy=True).expand(*batch, -1).reshape(math.prod(samples), *self._costs.shape[:2])
-        score, cost = (each.gather(-1, index.permute(1, 2, 0)).sum(1).T for each in (self._scores, self._costs))
-        fits = (cost >= self._limits[0]) & (cost <= self._limits[1]) & (score > -math.inf)
+        index = index.permute(1, 2, 0)
+        score, cost = (each.gather(-1, index).sum(1).T for each in (self._scores, self._costs))
+        fits = (cost.clamp(self._limits.low, self._limits.high) == cost) & (score > -math.inf)
         return torch.where(fits, score - self._engine.log_total, -math.inf).to(self.logits.dtype).reshape(batch)
 
     def entropy(self) -> Tensor:
@@ -98,14 +103,17 @@ class Budget(ActionDistribution):
         return Budget(self.logits.expand(*batch_shape, -1), self.nvec, self.limit, self.is_subset)
 
     def _chain(self, scores: Tensor, best: bool = False) -> Chain:
-        return Chain(scores, self._costs, *self._limits, self.limit, best)
+        return Chain(scores, self._costs, self._limits, best)
 
     def _quickest(self) -> Chain | Tree:
         scores = self._scores
         if is_eager(scores) and not has_tangents() and scores.dtype == torch.float64 and len(scores):
-            costs = torch.where(scores > -math.inf, self._costs, 0)
-            if tree_pays(costs, self.limit) and (tree := Tree(scores, costs, *self._limits, self.limit)).is_sound:
-                return tree
+            dearest = min(int(self._costs.max()), self.limit)
+            # With few axes the limit is seldom so unlikely that a tilt is needed.
+            tilts = (False, True)[len(self.nvec) > 64 :] if tree_pays(scores.shape, dearest, self.limit) else ()
+            for tilt in tilts:
+                if (tree := Tree(scores, self._costs, self._limits, dearest, tilt)).is_sound:
+                    return tree
         return self._chain(scores)
 
     def _usable_engine(self) -> Chain | Tree:
@@ -156,8 +164,12 @@ def _kl(p: Budget, q: Budget) -> Tensor:
         batch = torch.broadcast_shapes(p.batch_shape, q.batch_shape)
         p, q = p.expand(batch), q.expand(batch)
     kl = p._mean(p._scores - q._scores) - p._engine.log_total + q._engine.log_total
-    banned, (low, high) = q._scores.isneginf() & ~p._scores.isneginf(), q._limits
-    if not can_check(kl) or banned.any() or not all(map(torch.equal, (p._costs, *p._limits), (q._costs, low, high))):
+    banned, (low, high, _) = q._scores.isneginf() & ~p._scores.isneginf(), q._limits
+    if (
+        not can_check(kl)
+        or banned.any()
+        or not all(map(torch.equal, (p._costs, *p._limits[:2]), (q._costs, low, high)))
+    ):
         forbidden = (p._highest(banned) > 0) | (p._highest(q._costs) > high) | (-p._highest(-q._costs) < low)
         kl = torch.where(forbidden, math.inf, kl)
     return p._per_row(kl)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -107,7 +108,15 @@ class Composite(ActionDistribution):
     def entropy(self) -> Tensor:
         """Each part's entropy, weighted by the chance that the part applies."""
         chances, _ = self._chances()
-        return torch.stack([chances[key] * part.entropy() for key, part in self._parts.items()]).sum(0)
+        terms: list[Tensor] = [chances[key] * part.entropy() for key, part in self._parts.items()]
+        return functools.reduce(torch.add, terms)
+
+    def along(self, action: Action) -> Composite:
+        """A conditional part is left as it is: where it did not apply, the action says nothing of it."""
+        given, followed = by_part(action, list(self._parts), "action"), self.__copy__()
+        free = [key for key in given if key not in self._conditions and key not in self._switches]
+        followed._parts = {key: part.along(given[key]) if key in free else part for key, part in self._parts.items()}
+        return self if all([followed._parts[key] is self._parts[key] for key in free]) else followed
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Composite:
         parts = {key: part.expand(torch.Size(batch_shape)) for key, part in self.parts.items()}

@@ -12,7 +12,7 @@ from torch.distributions import constraints, kl_divergence, register_kl
 
 from actiondist._checks import first_true, in_part, name_row
 from actiondist._stored import Stored
-from actiondist._tensors import Action, Mask, as_tensor, can_check
+from actiondist._tensors import Action, Mask, as_tensor, can_check, is_eager
 from actiondist.distributions._actions import flatten, ranges_of
 from actiondist.distributions._composite import by_part
 from actiondist.distributions._distribution import ActionDistribution, summed_along
@@ -154,13 +154,22 @@ def _path_kl(p: Path, q: Path) -> Tensor:
     return summed_along(torch.stack(terms, -1), p._log_probs())
 
 
+def _snapshot(values: Tensor) -> Tensor:
+    """A copy, as the mask is read later and environments reuse theirs. What was broadcast is copied only once."""
+    if not is_eager(values):
+        return values
+    return (
+        values[tuple(slice(1) if stride == 0 else slice(None) for stride in values.stride())].clone().expand_as(values)
+    )
+
+
 class Autoregressive(ActionDistribution):
     """The whole policy. It closes over the head's weights, so it describes whatever they are when it is used."""
 
     _legal: Any
 
     def __init__(self, head: Any, context: Tensor, mask: Mask) -> None:
-        self.head, self.mask = head, head.read_mask(mask, context)
+        self.head, self.mask = head, map_tensors(_snapshot, head.read_mask(mask, context))
         self._legal = head._legal(self.mask, context)
         self.context = context.expand(*self._legal.batch, -1).clone()
         self._batch_shape = self.context.shape[:-1]

@@ -12,6 +12,7 @@ from torch.distributions import constraints, kl_divergence, register_kl
 
 from actiondist._tensors import Action, can_check
 from actiondist.distributions._actions import batch_of, map_like, ranges_of, where_else_example
+from actiondist.distributions._categorical import DiscreteDistribution
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._foreign import complete
 from actiondist.masks._flags import map_tensors
@@ -68,22 +69,19 @@ class PerEntity(ActionDistribution):
 
     def log_prob(self, value: Action) -> Tensor:
         """Takes actions `(..., n, *shape)`, or with all entities flat in one dimension."""
-        example = self.head._example
-        action = self.head._by_entity(value)
-        batch = torch.broadcast_shapes(batch_of(action, example)[:-1], self._batch_shape)
+        action, batch = self._read(value)
         samples = batch[: len(batch) - len(self._batch_shape)]
         if batch[len(samples) :] != self._batch_shape:
             return self.expand(batch).log_prob(action)
+        return self._total(self._policy.log_prob(self._select(action, samples)))
 
-        def select(values: Tensor, one: Tensor) -> Tensor:
-            rows = values.to(self.rows.device).expand(*samples, *self.active.shape, *one.shape)
-            rows = rows.reshape(*samples, self.active.numel(), *one.shape)
-            return rows if self._index is None else rows.index_select(len(samples), self._index)
-
-        action = map_like(select, action, example)
-        if self._index is None:
-            action = where_else_example(self.active.reshape(-1), action, example)
-        return self._total(self._policy.log_prob(action))
+    def along(self, action: Action) -> PerEntity:
+        action, batch = self._read(action)
+        if isinstance(self._policy, DiscreteDistribution):  # which has closed forms
+            return self
+        followed = self.__copy__() if batch == self._batch_shape else self.expand(batch)
+        followed._policy = followed._policy.along(followed._select(action, torch.Size()))
+        return followed
 
     def entropy(self) -> Tensor:
         return self._total(self._policy.entropy())
@@ -91,6 +89,22 @@ class PerEntity(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> PerEntity:
         expanded: PerEntity = self.head.distribution(self.logits.expand(*batch_shape, -1))
         return expanded
+
+    def _read(self, value: Action) -> tuple[Action, torch.Size]:
+        action = self.head._by_entity(value)
+        return action, torch.broadcast_shapes(batch_of(action, self.head._example)[:-1], self._batch_shape)
+
+    def _select(self, action: Action, samples: torch.Size) -> Action:
+        """The actions of the entities that `rows` has."""
+        example = self.head._example
+
+        def select(values: Tensor, one: Tensor) -> Tensor:
+            rows = values.to(self.rows.device).expand(*samples, *self.active.shape, *one.shape)
+            rows = rows.reshape(*samples, self.active.numel(), *one.shape)
+            return rows if self._index is None else rows.index_select(len(samples), self._index)
+
+        action = map_like(select, action, example)
+        return where_else_example(self.active.reshape(-1), action, example) if self._index is None else action
 
     def _spread(self, rows: Tensor, idle: Tensor) -> Tensor:
         """From `(*samples, rows, *shape)` to `(*samples, *batch, n, *shape)`, where `idle` has that shape."""

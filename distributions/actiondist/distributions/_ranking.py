@@ -66,12 +66,13 @@ class Ranking(ActionDistribution):
         action = as_tensor(value, self.logits.device)
         on_path = self.path is not None and can_check(action) and torch.equal(action, self.path)
         steps = self._steps if on_path and self._steps else self._steps_of(action)
-        return torch.where(steps.is_legal, steps.log_probs.sum(-1), -math.inf)
+        return torch.where(steps.is_legal, steps.log_probs.sum(-1), -math.inf).to(self.logits.dtype)
 
     def entropy(self) -> Tensor:
         """An unbiased estimate of its value and gradient, from one ranking."""
         steps = self._steps or self._steps_of(self.sample())
-        return summed_along(steps.among.entropy() + _within_others(steps, steps.others.entropy()), steps.log_probs)
+        entropies = steps.among.entropy() + _within_others(steps, steps.others.entropy())
+        return summed_along(entropies, steps.log_probs).to(self.logits.dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Ranking:
         return Ranking(self.logits.expand(*batch_shape, -1), self.k, self.path)
@@ -89,8 +90,9 @@ class Ranking(ActionDistribution):
         left = logits.scatter(-1, action, -math.inf)
         others = MaskedCategorical(left, on_empty="uniform", validate_args=False)
         best = left.detach().argmax(-1, keepdim=True)
-        total = left.gather(-1, best) - others.log_prob(best.squeeze(-1)).unsqueeze(-1)  # their logsumexp
-        scores = torch.cat([torch.where(is_legal.unsqueeze(-1), drawn, 0.0), total], -1)
+        # Their logsumexp. Far below the drawn items, float32 would round it to their highest score.
+        total = left.gather(-1, best).to(widest_float(left)) - others.log_prob(best.squeeze(-1)).unsqueeze(-1)
+        scores = torch.cat([torch.where(is_legal.unsqueeze(-1), drawn, 0.0).to(total), total], -1)
         places = torch.arange(k + 1, device=logits.device)
         among = MaskedCategorical(
             scores.unsqueeze(-2).expand(*batch, k, -1), places >= places[:k, None], validate_args=False
@@ -106,17 +108,14 @@ def _within_others(steps: _Steps, values: Tensor) -> Tensor:
 def _kl(p: Ranking, q: Ranking) -> Tensor:
     if (p.k, p.logits.shape[-1]) != (q.k, q.logits.shape[-1]):
         raise ValueError("KL needs rankings of the same length, of the same items.")
+    if p.path is not None and q.path is not None and can_check(p.path) and (p.path != q.path).any():
+        raise ValueError("KL needs both policies along the same ranking.")
     path = p.sample() if p.path is None else p.path
-    ours = p._steps or p._steps_of(path)
-    theirs = (
-        q._steps
-        if q._steps and q.path is not None and can_check(path) and torch.equal(q.path, path)
-        else q._steps_of(path)
-    )
+    ours, theirs = p._steps or p._steps_of(path), (q._steps if p.path is not None else None) or q._steps_of(path)
     within = kl_divergence(ours.others, theirs.others).nan_to_num(posinf=0.0)
     steps = kl_divergence(ours.among, theirs.among).nan_to_num(posinf=0.0) + _within_others(ours, within)
     forbidden = (q.logits.isneginf() & ~p.logits.isneginf()).any(-1)
-    return torch.where(forbidden, math.inf, summed_along(steps, ours.log_probs))
+    return torch.where(forbidden, math.inf, summed_along(steps, ours.log_probs)).to(p.logits.dtype)
 
 
 register_kl(Ranking, Ranking)(_kl)

@@ -1,20 +1,31 @@
 """The dynamic programme behind a budget: independent axes, conditioned on the total of their costs.
 
-Both engines take `scores` and `costs` shaped `(rows, axes, values)`, and limits `low` and `high` shaped `(rows,)`.
+Both engines take `scores` and `costs` shaped `(rows, axes, values)`.
 `Chain` goes axis by axis in log space, and always works. `Tree` is the quick one.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from actiondist._tensors import constant
+
 _MIN_LOG_CHANCE = -300.0  # above this, what underflowed cannot matter, and no second derivative overflows
 _FEW = 1500  # elements; for fewer, a call costs more than its arithmetic
+
+
+class Limits(NamedTuple):
+    """The least and the most that each row may spend, and a number that no row's most exceeds."""
+
+    low: Tensor
+    high: Tensor
+    highest: int
 
 
 def _never(like: Tensor) -> float:
@@ -25,13 +36,13 @@ def _never(like: Tensor) -> float:
 class Chain:
     """For each axis and each amount spent before it, the weight of all the ways to finish."""
 
-    def __init__(
-        self, scores: Tensor, costs: Tensor, low: Tensor, high: Tensor, limit: int, best: bool = False
-    ) -> None:
+    def __init__(self, scores: Tensor, costs: Tensor, limits: Limits, best: bool = False) -> None:
         """With `best`, the weight of the best way only."""
+        low, high, limit = limits
         never, spent = _never(scores), torch.arange(limit + 2, device=scores.device)  # the last is any excess
         finish = torch.where((spent >= low[:, None]) & (spent <= high[:, None]), 0.0, scores.new_full((), never))
-        self._costs, self._spent, self._terms = costs.unbind(1), spent, list[Tensor]()
+        self._costs, self._spent = costs.unbind(1), spent
+        self._terms: list[Tensor] = []
         for own, cost in zip(reversed(scores.clamp_min(never).unbind(1)), reversed(self._costs), strict=True):
             after = self._after(cost)
             terms = finish.gather(1, after.flatten(1)).view(after.shape) + own.unsqueeze(1)
@@ -70,33 +81,37 @@ class Chain:
 class Tree:
     """Merges the axes pairwise, as products of polynomials in the cost. That takes log(axes) steps, and no `exp`.
 
-    The products are probabilities, which can underflow. So the scores are first tilted by a price per unit of cost,
+    The products are probabilities, which can underflow. With `tilt`, the scores get a price per unit of cost,
     until the limit is a likely total. The price cancels in every result. If the limit is still unlikely in some
     row, `is_sound` is False.
     """
 
-    def __init__(self, scores: Tensor, costs: Tensor, low: Tensor, high: Tensor, limit: int) -> None:
-        # Rows go last, where the loops are vectorised.
-        scores, self._costs = scores.permute(2, 1, 0).contiguous(), costs.permute(2, 1, 0).clamp_max(limit).contiguous()
-        price = _price(scores.detach(), self._costs.to(scores), low, high)
-        tilted = scores + price * self._costs
-        self._chances = tilted.softmax(0)
-        _, axes, rows = scores.shape
-        level = scores.new_zeros(int(self._costs.max()) + 1, axes, rows).scatter_add(0, self._costs, self._chances)
-        nothing = level.new_zeros(len(level), (1 << (axes - 1).bit_length()) - axes, rows)
-        nothing[0] = 1.0  # axes that cost nothing, up to a power of two
-        level, self._pairs = torch.cat([level, nothing], 1), list[Tensor]()
+    def __init__(self, scores: Tensor, costs: Tensor, limits: Limits, dearest: int, tilt: bool) -> None:
+        # Rows go last, where the loops are vectorised. A value that costs more than `dearest` is illegal.
+        (low, high, limit), scores = limits, scores.permute(2, 1, 0).contiguous()
+        self._costs = costs.permute(2, 1, 0).clamp_max(dearest).contiguous()
+        if tilt:
+            price = _price(scores.detach(), self._costs.to(scores), low, high)
+            scores = scores + price * self._costs
+        self._chances, (_, axes, rows) = scores.softmax(0), scores.shape
+        level = scores.new_zeros(dearest + 1, 1 << (axes - 1).bit_length(), rows)
+        if level.shape[1] > axes:  # up to a power of two, with axes that cost nothing
+            level[0, axes:] = 1.0
+        level, self._pairs = level.scatter_add(0, self._costs, self._chances), list[Tensor]()
         while level.shape[1] > 1:
             self._pairs.append(pair := level.unflatten(1, (2, -1)))
-            level = _slide(*pair.unbind(1), min(2 * len(level) - 1, limit + 1), 1)
-        total, anchor = torch.arange(len(level), device=level.device)[:, None], torch.where(price < 0, high, low)
-        self._ends = torch.where((total >= low) & (total <= high), (price * (anchor - total)).exp(), 0.0)
+            first, second = pair.unbind(1)
+            level = _slide(first, second, min(2 * len(level) - 1, limit + 1), 1)
+        total = _counting(len(level), level, 2)
+        self._ends, self.log_total = total.clamp(low, high) == total, scores.logsumexp(0).sum(0)
+        if tilt:
+            anchor = torch.where(price < 0, high, low)
+            self._ends = torch.where(self._ends, (price * (anchor - total)).exp(), 0.0)
+            self.log_total = self.log_total - price * anchor
         self._totals = level.squeeze(1) * self._ends
         self._chance = self._totals.sum(0)
-        self.is_sound = bool((self._chance > math.exp(_MIN_LOG_CHANCE)).all())
-        best = tilted.detach().max(0, keepdim=True).indices  # each axis's logsumexp, from the softmax above
-        axis_totals = tilted.gather(0, best) - self._chances.gather(0, best).log()
-        self.log_total = self._chance.log() + axis_totals.sum((0, 1)) - price * anchor
+        self.is_sound = self._chance.min().item() > math.exp(_MIN_LOG_CHANCE)
+        self.log_total = self.log_total + self._chance.log()
 
     def marginals(self) -> Tensor:
         outside = (self._ends / self._chance).unsqueeze(1)  # by a node's cost, the weight of all the other axes
@@ -108,17 +123,23 @@ class Tree:
     @torch.no_grad()
     def draw(self, count: int) -> Tensor:
         def each_draw(values: Tensor) -> Tensor:
-            return values.unsqueeze(-2).expand(*values.shape[:-1], count, -1)
+            return values if count == 1 else values.tile(count)
 
         spent = _choose(each_draw(self._totals)).unsqueeze(0)
         for pair in reversed(self._pairs):  # share each node's cost between its two halves
             first, second = each_draw(pair).unbind(1)
-            rest = spent - torch.arange(len(pair), device=pair.device).view(-1, 1, 1, 1)
-            within = rest.clamp(0, len(pair) - 1)
-            share = _choose(first * second.gather(0, within) * (within == rest))
+            # Zeros on both sides of the second half take the shares that would leave it too much, or less than 0.
+            rest = spent + _counting(len(pair), pair, 3, backwards=True)
+            share = _choose(first * pad(second, (0, 0, 0, 0, len(pair) - 1, len(pair) - 1)).gather(0, rest))
             spent = torch.cat([share, spent - share])
-        fits = each_draw(self._costs) == spent[: self._costs.shape[1]]
-        return _choose(each_draw(self._chances) * fits).permute(1, 2, 0)
+        _, axes, rows = self._costs.shape
+        choices = _choose(each_draw(self._chances) * (each_draw(self._costs) == spent[:axes]))
+        return choices.T.reshape(count, rows, axes)
+
+
+def _counting(length: int, like: Tensor, dims: int, backwards: bool = False) -> Tensor:
+    """0, 1, 2 and so on, along the first of `dims` dimensions."""
+    return constant(tuple(range(length)[:: -1 if backwards else 1]), like).view(-1, *[1] * (dims - 1))
 
 
 def _choose(weights: Tensor) -> Tensor:
@@ -126,7 +147,7 @@ def _choose(weights: Tensor) -> Tensor:
     if not weights.is_cpu:  # where a parallel running sum may step by a rounding error
         return (weights / torch.empty_like(weights).exponential_().clamp_min(1e-300)).argmax(0)
     running = weights.cumsum(0)
-    return running.le_(torch.rand_like(running[-1]).mul_(running[-1])).sum(0).long()
+    return (running <= torch.rand_like(total := running[-1]).mul_(total)).sum(0)
 
 
 def _price(scores: Tensor, costs: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -148,9 +169,8 @@ def _price(scores: Tensor, costs: Tensor, low: Tensor, high: Tensor) -> Tensor:
 def _slide(values: Tensor, kernel: Tensor, length: int, direction: int) -> Tensor:
     """`result[t]` is the sum over `j` of `kernel[j] * values[t - direction * j]`, along the first dimension."""
     if torch.is_grad_enabled() and (values.requires_grad or kernel.requires_grad):
-        result: Tensor = _Slide.apply(values, kernel, length, direction)
-        return result
-    if length * values[0].numel() < _FEW:
+        return _slide_with_gradient(values, kernel, length, direction)
+    if length * values.numel() // len(values) < _FEW:
         before = len(kernel) - 1 if direction == 1 else 0
         padded = pad(values.movedim(0, -1), (before, length + len(kernel) - 1 - before - len(values)))
         taps = (kernel.flip(0) if direction == 1 else kernel).movedim(0, -1)
@@ -179,10 +199,13 @@ class _Slide(torch.autograd.Function):
         return _slide(grad, kernel, len(values), -ctx.direction), _slide(later, earlier, len(kernel), -1), None, None
 
 
-def tree_pays(costs: Tensor, limit: int) -> bool:
+_slide_with_gradient: Callable[..., Tensor] = _Slide.apply
+
+
+def tree_pays(shape: torch.Size, dearest: int, limit: int) -> bool:
     """Its work grows with the square of the largest cost, and the chain's with the number of values."""
-    rows, axes, values = costs.shape
-    length, nodes, work = min(int(costs.max()), limit) + 1, axes, 0
+    rows, axes, values = shape
+    length, nodes, work = dearest + 1, axes, 0
     while nodes > 1:
         nodes, work, length = (nodes + 1) // 2, work + (nodes + 1) // 2 * length * length, min(2 * length, limit + 1)
     return rows * work < axes * (20 * rows * values * limit + 100_000)  # the chain's elements and calls cost more

@@ -29,7 +29,7 @@ class TruncatedGaussian(ActionDistribution):
     """An axis whose limits are equal is forced, and adds 0 to everything.
 
     Attributes:
-        logits: The final logits that it was built from: the Gaussian's means and log standard deviations, and the limits.
+        logits: The final logits that it was built from: the means, log standard deviations and limits.
         low: The lower limits, shaped like an action.
         high: The upper limits.
     """

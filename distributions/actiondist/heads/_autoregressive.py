@@ -74,7 +74,7 @@ class AutoregressiveHead(Stored, Head):
         counts = not isinstance(parts, Mapping) and all(isinstance(n, numbers.Integral) for n in parts)
         self._nvec = as_sizes(parts, "parts") if counts or not len(parts) else None
         self._nesting = "tensor" if self._nvec else "dict" if isinstance(parts, Mapping) else "tuple"
-        heads = dict(
+        heads: dict[Hashable, Any] = dict(
             parts
             if isinstance(parts, Mapping)
             else enumerate(map(CategoricalHead, self._nvec) if self._nvec else parts)
@@ -112,7 +112,8 @@ class AutoregressiveHead(Stored, Head):
     def distribution(self, logits: Tensor) -> Path:
         parts = self._parts.values()
         widths = [part.width for part in parts] + [size_of(part.example) for part in parts]
-        pieces, steps = torch.split(as_scores(logits, sum(widths)), widths, -1), dict[Hashable, Step]()
+        pieces = torch.split(as_scores(logits, sum(widths)), widths, -1)
+        steps: dict[Hashable, Step] = {}
         for (key, head), scores, choice in zip(self._heads().items(), pieces, pieces[len(parts) :], strict=False):
             action = unflatten(choice.detach().clone(), self._parts[key].example)
             steps[key] = Step(scores, in_part(key, head.distribution, scores), action, self._applies(key, steps))
@@ -188,7 +189,8 @@ class AutoregressiveHead(Stored, Head):
         if condition is None:
             return None
         parent = steps[condition.parent]
-        return _both(condition.holds(parent.action), parent.applies)
+        holds = condition.holds(parent.action)
+        return holds if parent.applies is None else holds & parent.applies
 
     def _walk(
         self,
@@ -203,7 +205,8 @@ class AutoregressiveHead(Stored, Head):
         given: dict[Hashable, Action] = {}
         if action is not None:
             given, context = self._read_action(action, context)
-        steps, state = dict[Hashable, Step](), context
+        steps: dict[Hashable, Step] = {}
+        state = context
         for i, (key, head) in enumerate(list(self._heads().items())[:count]):
             part, applies = self._parts[key], self._applies(key, steps)
             chosen = {each: step.action for each, step in steps.items()}
@@ -247,7 +250,8 @@ class AutoregressiveHead(Stored, Head):
 
     def _score(self, i: int, context: Tensor, state: Tensor, chosen: dict[Hashable, Action]) -> Tensor:
         own, width = self._own_scorers.get(self._keys[i]), self._heads()[self._keys[i]].param_size
-        params: Tensor = self.scorers[str(i)](state.tanh()) if own is None else own(context, dict(chosen))
+        layer: Any = self.scorers[str(i)] if own is None else None
+        params: Tensor = layer(state.tanh().to(layer.weight.dtype)) if own is None else own(context, dict(chosen))
         if getattr(params, "shape", None) != (*context.shape[:-1], width):
             got = getattr(params, "shape", params)
             raise ValueError(f"Its scorer must return the shape {(*context.shape[:-1], width)}, not {got}.")

@@ -77,7 +77,8 @@ class BoundedHead(Stored, Head):
         clash = where & ~((value.float() >= low.float()) & (value.float() <= high.float()))
         if can_check(clash) and clash.any():
             raise NoLegalAction(
-                f"The forced action is illegal in {name_row(first_true(clash)[:-1])}. Force it only where the limits allow it."
+                f"The forced action is illegal in {name_row(first_true(clash)[:-1])}. Force it only where the "
+                "limits allow it."
             )
         limits = {"low": torch.where(where, value, low), "high": torch.where(where, value, high)}
         return {key: flat.reshape(flat.shape[:-1] + self.shape) for key, flat in limits.items()}

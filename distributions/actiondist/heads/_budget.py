@@ -29,7 +29,7 @@ from actiondist.distributions._budget import Budget, by_axis, nothing_fits
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms, as_transforms, needs_axes
 from actiondist.heads._categorical import MultiCategoricalHead
 from actiondist.heads._head import Head
-from actiondist.masks._flags import join
+from actiondist.masks._flags import join, shape_of
 from actiondist.masks._forms import MaskForm
 from actiondist.masks._limits import Total, read_totals
 
@@ -60,6 +60,16 @@ class LimitedHead(Stored, Head):
     def _arguments(self) -> dict[str, Any]:
         return {"transforms": self.transforms.as_given(), "on_empty": self._on_empty}
 
+    def forward(self, params: Tensor, mask: Mask = None) -> Any:
+        if self._overrides(LimitedHead, "logits", "distribution") or (
+            isinstance(mask, Mapping) and mask.keys() - {"legal"}
+        ):
+            return super().forward(params, mask)
+        # The same, but it sees whether anything fits only once, as it builds the distribution.
+        policy = self._budget(self._unchecked(params, mask), check=False)
+        is_sound = policy.is_sound() if can_check(policy.logits) else self._on_empty == "raise"
+        return policy if is_sound else super().forward(params, mask)
+
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The scores after the transforms, -inf where illegal, and then the costs and the two limits."""
         logits = self._unchecked(params, mask)
@@ -74,8 +84,8 @@ class LimitedHead(Stored, Head):
             low, high = logits[tuple(row)][-2:].tolist()
             if low < self._total[0] or high > self._total[1]:
                 raise NoLegalAction(
-                    f"No legal action in {name_row(row)}: its limits, {low:.0f} to {high:.0f}, are not within the head's, "
-                    f"{self._total[0]} to {self._total[1]}. Give the head the widest (low, high) that can occur."
+                    f"No legal action in {name_row(row)}: its limits, {low:.0f} to {high:.0f}, are not within the "
+                    f"head's, {self._total[0]} to {self._total[1]}. Give the head the widest limits that can occur."
                 )
             raise nothing_fits(row, low, high)
         return logits
@@ -87,7 +97,7 @@ class LimitedHead(Stored, Head):
         only = MultiCategoricalHead(self.nvec).force(None, action, where)
         where = torch.as_tensor(where, device=only.device).bool()
         mask = self.read_mask({} if mask is None else mask, only)
-        forced = {**mask, "legal": mask["legal"] & only if "legal" in mask else only}
+        forced = {**mask, "legal": self._slot_flags(mask["legal"]) & only if "legal" in mask else only}
         if can_check(only) and where.any():
             zeros = torch.zeros(self.param_size, device=only.device).expand(*only.shape[:-1], -1)
             clash = where & self.is_empty(zeros, forced)
@@ -101,13 +111,20 @@ class LimitedHead(Stored, Head):
     def read_mask(self, mask: Mask, params: Tensor) -> Mask:
         if mask is None:
             return None
-        return read_totals(mask if isinstance(mask, Mapping) else {"legal": mask}, self._form, params)
+        mask = mask if isinstance(mask, Mapping) else {"legal": mask}
+        read = read_totals(mask, self._form, params)
+        if self._form.bits and "legal" in read and shape_of(mask["legal"])[-1:] == self._form.grid:
+            read["legal"] = read["legal"][..., 1::2]  # still a flag per item, so that zeros stay zeros
+        return read
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
         return self._cannot_fit(self._unchecked(params, mask))
 
     def padding_logits(self, like: Tensor) -> Tensor:
         return super().padding_logits(like) if self._overrides(LimitedHead, "logits") else self._uniform(like)
+
+    def _slot_flags(self, legal: Tensor) -> Tensor:
+        return self._form.read(legal, legal.shape[:-1])
 
     def _uniform(self, like: Tensor) -> Tensor:
         return constant((0,) * len(self._costs) + self._costs + self._total, like, like.dtype).clone()
@@ -121,19 +138,23 @@ class LimitedHead(Stored, Head):
         if self._form.bits:  # an item that is left out scores 0
             scores = torch.stack([torch.zeros_like(scores), scores], -1).flatten(-2)
         if "legal" in mask:
-            scores = torch.where(mask["legal"].clone(), scores, -math.inf)
+            scores = torch.where(self._slot_flags(mask["legal"]).clone(), scores, -math.inf)
+        if not mask.keys() - {"legal"}:
+            rest = constant(self._costs + self._total, scores, scores.dtype)
+            return torch.cat([scores, rest.expand(*scores.shape[:-1], -1)], -1)
         own = {"costs": self._costs, "low": self._total[:1], "high": self._total[1:]}
-        rest = [mask[key].to(scores) if key in mask else constant(own[key], scores, scores.dtype) for key in own]
-        return join([scores, *rest])
+        return join(
+            [scores, *[mask[k].to(scores) if k in mask else constant(own[k], scores, scores.dtype) for k in own]]
+        )
 
     def _cannot_fit(self, logits: Tensor) -> Tensor:
         scores, costs, low, high = logits.detach().split([len(self._costs), len(self._costs), 1, 1], -1)
         low, high, legal = low.squeeze(-1), high.squeeze(-1), scores != -math.inf
-        outside = (low < self._total[0]) | (high > self._total[1])
+        outside: Tensor = (low < self._total[0]) | (high > self._total[1])
         if can_check(logits):  # the cheapest and the dearest action usually settle it
             least = -by_axis(torch.where(legal, -costs, -math.inf), self.nvec).amax(-1)
             most = by_axis(torch.where(legal, costs, -math.inf), self.nvec).amax(-1)
-            fails = outside | (low > high) | (least.sum(-1) > high) | (most.sum(-1) < low)
+            fails: Tensor = outside | (low > high) | (least.sum(-1) > high) | (most.sum(-1) < low)
             if (fails | (least.sum(-1) >= low) | (most - least <= (high - low + 1).unsqueeze(-1)).all(-1)).all():
                 return fails
             ranks = constant(tuple([value for n in self.nvec for value in range(n)]), costs, costs.dtype)
@@ -152,8 +173,8 @@ def _as_total(total: Total) -> tuple[int, int]:
         raise ValueError(f"The limit must be a whole number, 0 or more, or a pair (low, high) of them, not {total!r}.")
     if high > MAX_TOTAL:
         raise ValueError(
-            f"The limit may be at most {MAX_TOTAL:,}, not {high:,}, as time and memory grow with it. Use coarser units: "
-            "divide the costs and the limit by the same number, and round the costs up."
+            f"The limit may be at most {MAX_TOTAL:,}, not {high:,}, as time and memory grow with it. Use coarser "
+            "units: divide the costs and the limit by the same number, and round the costs up."
         )
     return low, high
 

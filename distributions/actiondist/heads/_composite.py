@@ -157,6 +157,7 @@ class CompositeHead(Stored, Head):
             piece = piece.expand(*empty.shape, -1)
             own = head.read_mask(own, piece)
             off = is_blank(own if key in self._optional else None, empty)
+            off = off if isinstance(head, CompositeHead) else off & empty  # to some heads, zeros are a valid mask
             idle = off
             if key in self._conditions and (not can_check(empty) or empty.any()):
                 idle = idle | (empty & ~self._can_apply(key, logits))

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from actiondist._stored import Stored, StoredByName
 from actiondist._tensors import Action, Mask
 from actiondist.distributions._foreign import complete
-from actiondist.masks._flags import as_values, map_tensors, shape_of, tensors_in
+from actiondist.masks._flags import as_values, map_tensors, shape_of
+from actiondist.masks._limits import flags_in
 
 
 class Head(nn.Module, metaclass=StoredByName):
@@ -95,8 +96,8 @@ class Head(nn.Module, metaclass=StoredByName):
 
 
 def is_blank(mask: Mask, rows: Tensor) -> Tensor:
-    """Which rows of a mask from `read_mask` hold nothing but zeros. `rows` is shaped like the batch."""
-    parts = tensors_in(mask)
+    """Which rows of a mask from `read_mask` hold no flag that is set. `rows` is shaped like the batch."""
+    parts = flags_in(mask)
     blank = torch.full_like(rows, bool(parts), dtype=torch.bool)
     for part in parts:
         blank = blank & ~part.bool().unsqueeze(-1).flatten(rows.dim()).any(-1)

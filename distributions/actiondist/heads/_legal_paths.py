@@ -95,6 +95,10 @@ class LegalPaths:
         self.forced = self._masks.pop(FORCED, ())
         pruner, keys = Pruner(list(parts)), list(parts)
         if GRID in self._masks:
+            if any([part.condition for part in parts.values()]):
+                raise ValueError(
+                    "A grid cannot say where a part does not apply. With only_if, give each part its own mask."
+                )
             self._masks[keys[-1]], self._given[keys[-1]] = self._masks.pop(GRID), tuple(keys[:-1])
         batches = [context.shape[:-1], *[force["where"].shape for force in self.forced]]
         for key in reversed(keys):

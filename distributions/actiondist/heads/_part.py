@@ -57,7 +57,8 @@ class Part:
 def _element_ranges(policy: Any, example: Action) -> list[range | None]:
     if isinstance(policy, Composite):
         return [each for key, part in policy.parts.items() for each in _element_ranges(part, example[key])]
-    return [*(ranges_of(policy) or [None] * size_of(example))]
+    ranges = ranges_of(policy)
+    return [None] * size_of(example) if ranges is None else [*ranges]
 
 
 def _takes_flags(head: Head, values: range) -> bool:
@@ -103,6 +104,8 @@ class ChoiceEmbedding(Stored, nn.Module):
         if self.linear is not None:
             center, scale = (constant(tuple(each), like, like.dtype) for each in (self.center, self.scale))
             values = (flatten(action, part.example, like.dtype) - center) / scale
-            total = total + self.linear(values.index_select(-1, constant(self._continuous, like)))
+            total = total + self.linear(
+                values.index_select(-1, constant(self._continuous, like)).to(self.linear.weight)
+            )
         embedded: Tensor = total
         return embedded

@@ -15,9 +15,13 @@ from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, as_sizes, as_tensor, broadcast, can_check, is_eager
 from actiondist.distributions._actions import map_like
 from actiondist.distributions._per_entity import PerEntity
-from actiondist.heads._head import Head, as_part, example_action, zero_params
-from actiondist.heads._padding import live_logits
-from actiondist.masks._flags import as_flags, as_values, map_tensors, tensors_in
+from actiondist.heads._budget import LimitedHead
+from actiondist.heads._composite import CompositeHead
+from actiondist.heads._discrete import DiscreteHead
+from actiondist.heads._head import Head, as_part, example_action, is_head, zero_params
+from actiondist.heads._padding import check_rows, live_logits
+from actiondist.masks._flags import as_flags, as_values, map_tensors
+from actiondist.masks._limits import flags_in
 from actiondist.masks._tables import any_flag
 
 
@@ -39,13 +43,15 @@ class PerEntityHead(Stored, Head):
     """
 
     _width: int
+    _narrow: tuple[int, ...]
     _example: Action
 
     def __init__(self, head: Any, n: int) -> None:
         super().__init__()
-        self.head, (self.n,) = as_part(head), as_sizes([n], "[n]")
+        self.head, (self.n,) = as_part(head) if is_head(head) else CompositeHead(head), as_sizes([n], "[n]")
         self.param_size = self.n * self.head.param_size
         self._width, self._example = len(self.head.padding_logits(zero_params(self.head))), example_action(self.head)
+        self._narrow = (1,) if isinstance(self.head, LimitedHead) and self.head.param_size != self.n else ()
 
     def _arguments(self) -> dict[str, Any]:
         return {"head": self.head, "n": self.n}
@@ -104,7 +110,9 @@ class PerEntityHead(Stored, Head):
     def _own_shape(self, row: torch.Size) -> tuple[int, ...] | None:
         """The shape of one entity's mask within a row's."""
         if len(row) == 1:
-            return (self._width,) if row[0] == self.n * self._width else None
+            # The widths that a flat mask may have: as the final logits, as the scores, or one number for each entity.
+            width, rest = divmod(row[0], self.n)
+            return (width,) if not rest and width in (self._width, self.head.param_size, *self._narrow) else None
         fits = [dims for dims in range(1, len(row)) if math.prod(row[:dims]) == self.n]
         return tuple(row[fits[-1] :]) if fits else None
 
@@ -118,12 +126,15 @@ class PerEntityHead(Stored, Head):
         )
 
     def _active(self, mask: Mask, params: Tensor) -> Tensor:
-        parts = tensors_in(mask)
+        parts = flags_in(mask)
         active = params.new_full((*params.shape[:-1], self.n), not parts, dtype=torch.bool)
         for part in parts:
             flat = part.flatten(active.dim())
             active = active | any_flag(flat if flat.element_size() == 1 and is_eager(flat) else flat != 0)
-        return active
+        if isinstance(self.head, (DiscreteHead, CompositeHead)):
+            return active
+        zeros = torch.zeros(self.head.param_size, device=params.device).expand(*active.shape, -1)
+        return active | ~self.head.is_empty(zeros, mask)  # to some heads, zeros are a valid mask
 
     def _active_rows(self, params: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         params = as_scores(params, self.param_size, "params")
@@ -134,9 +145,8 @@ class PerEntityHead(Stored, Head):
             return live_logits(self.head, rows, self.head.read_mask(mask, rows), active.reshape(-1)), active
         index = active.reshape(-1).nonzero().squeeze(-1)
         try:
-            return self.head.logits(
-                rows.index_select(0, index), map_tensors(lambda m: m.index_select(0, index), mask)
-            ), active
+            mask = map_tensors(lambda part: part.index_select(0, index), mask)
+            return check_rows(self.head, self.head.logits(rows.index_select(0, index), mask), index.shape), active
         except ValueError as error:
 
             def name_entity(match: re.Match[str]) -> str:

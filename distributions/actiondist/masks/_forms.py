@@ -31,7 +31,8 @@ GYMNASIUM_BITS = (
 def needs_reading(mask: Mask, logits: Tensor) -> bool:
     """A quick way past `MaskForm.read`, for no mask or one that is already as it would return it."""
     if isinstance(mask, Tensor):
-        return mask.dtype != torch.bool or mask.shape != logits.shape or mask.device != logits.device
+        same_shape = mask.dim() == logits.dim() and mask.shape == logits.shape  # an export's batch meets only itself
+        return mask.dtype != torch.bool or not same_shape or mask.device != logits.device
     return mask is not None
 
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from actiondist._tensors import Mask, as_tensor, broadcast, can_check
+from actiondist.masks._flags import tensors_in
 from actiondist.masks._forms import MaskForm
 
+KEYS = ("legal", "low", "high", "costs")
 Total = int | tuple[int, int]
 
 
@@ -33,7 +35,7 @@ def _for_each_row(name: str, values: Tensor, batch: torch.Size, row: tuple[int, 
 
 def read_totals(mask: Mask, form: MaskForm, params: Tensor) -> dict[str, Tensor]:
     """`legal` and `costs` with an entry per slot, and `low` and `high` with a last dimension of 1."""
-    read, batch, width = _given(mask, ("legal", "low", "high", "costs")), params.shape[:-1], sum(form.sizes)
+    read, batch, width = _given(mask, KEYS), params.shape[:-1], sum(form.sizes)
     for key, given in read.items():
         values = form.read(given, batch, params.device) if key == "legal" else as_tensor(given, params.device)
         if key != "legal" and can_check(values) and ((values < 0) | (values.double() % 1 != 0)).any():
@@ -57,3 +59,10 @@ def read_bounds(mask: Mask, shape: tuple[int, ...], params: Tensor) -> dict[str,
         values = np.asarray(given, float) if isinstance(given, (int, float, list, tuple)) else given
         read[key] = _for_each_row(key, as_tensor(values, params.device), params.shape[:-1], shape)
     return read
+
+
+def flags_in(mask: Mask) -> list[Tensor]:
+    """A mask's tensors, without its limits and costs, in which 0 is a number like any other."""
+    if isinstance(mask, Mapping):
+        return flags_in((mask.get("legal"),) if set(mask) <= set(KEYS) else tuple(mask.values()))
+    return [each for part in mask for each in flags_in(part)] if isinstance(mask, tuple) else tensors_in(mask)
