@@ -23,6 +23,11 @@ os.environ.update(
 torch.set_num_threads(1)  # pytest-xdist already has a process per core
 
 
+def pytest_collection_modifyitems(items):
+    """The offline tests are the slowest and share their data, so one process starts on them at once."""
+    items.sort(key=lambda item: item.path.name != "test_offline.py")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ from actiondist._tensors import Action, Mask, as_scores, as_tensor, can_check
 from actiondist.distributions._foreign import complete
 from actiondist.distributions._softmax import final_logits
 from actiondist.heads._axis_transforms import Transforms, as_transforms
+from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import AdoptedHead, zero_params
 from actiondist.heads._padding import live_logits, with_stand_ins
 from actiondist.masks._flags import map_tensors
@@ -160,7 +161,8 @@ class Decoder(Stored, nn.Module):
     def policy(self, params: Tensor, obs: Observation) -> Any:
         """Both stages at once, for a framework that stores no logits."""
         params = as_scores(params, self.head.param_size, "The model's output")
-        if params.dim() != 2 or not (isinstance(self.head, Stored) or self.head.follows_paths):
+        checks_itself = self._is_ours or isinstance(self.head, DiscreteHead)
+        if params.dim() != 2 or not (checks_itself or self.head.follows_paths):
             return self.distribution(self(params, obs))
         obs = self._rows(obs, params)
         with _advice():
@@ -200,11 +202,8 @@ class Decoder(Stored, nn.Module):
     def start_near_uniform(self, network: Any) -> None:
         """Shrinks a network's last layer if the head is ordinal, whose logits are a running sum of that layer's."""
         layers = [m for m in getattr(network, "modules", list)() if isinstance(m, (nn.Linear, nn.Conv2d))]
-        if (
-            layers
-            and not self.head.follows_paths
-            and any(isinstance(module, Ordinal) for module in self.head.modules())
-        ):
+        is_ordinal = any(isinstance(module, Ordinal) for module in self.head.modules())
+        if layers and is_ordinal and not self.head.follows_paths:
             weight, bias = layers[-1].weight.data, layers[-1].bias
             weight.copy_(0.01 * nn.functional.normalize(weight.flatten(1)).view_as(weight))
             if bias is not None:

@@ -57,6 +57,7 @@ def run(task: Any, method: str, seed: int) -> dict[str, float]:
             gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
             optimizer.zero_grad()
             (0.5 * (value - reward).square() - gain).mean().backward()
+            nn.utils.clip_grad_norm_(actor.parameters(), 0.5)
             optimizer.step()
     seconds = time.perf_counter() - start
     torch.manual_seed(10**6)  # the same unseen states for every run

@@ -133,3 +133,12 @@ def test_a_subclass_of_the_filter_is_told(build):
 
     with pytest.warns(UserWarning, match="Own also rescales"):
         build(configure(quick(mask=None).env_runners(env_to_module_connector=lambda *_: Own()), force=FORCE))
+
+
+def test_made_up_sequence_lengths_are_not_taken_for_padding(build):
+    """For a Dict observation, the old stack's policies pass a length for each key."""
+    policy = build(configure(quick("PPO", "old"))).get_policy()
+    obs = {key: values.numpy() for key, values in observations(Pairs()).items()}
+    actions, _, extras = policy.compute_actions(obs)
+    assert obs["action_mask"][range(32), actions[:, 0], actions[:, 1]].all()
+    torch.testing.assert_close(policy.compute_log_likelihoods(actions, obs).numpy(), extras["action_logp"])

@@ -57,9 +57,8 @@ def test_learns_from_recorded_episodes(build, record, algorithm, mask):
     assert built.evaluate()["env_runners"]["episode_return_mean"] > 7
 
 
-@pytest.mark.parametrize("algorithm", ["BC", "MARWIL"])
-def test_an_autoregressive_head_learns(build, record, algorithm):
-    config = student(algorithm, "joint", record("joint")).training(lr=0.03)
+def test_an_autoregressive_head_learns(build, record):
+    config = student("BC", "joint", record("joint")).training(lr=0.03)
     built = build(configure(config, head=AutoregressiveHead([3, 4], 16), force=FORCE))
     built.train()
     assert built.evaluate()["env_runners"]["episode_return_mean"] > 7

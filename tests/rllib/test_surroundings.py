@@ -116,7 +116,8 @@ def test_taxi_by_a_registered_name(build, algorithm, stack):
     tune.register_env("taxi", lambda config: CheckMask(MaskInObservation(taxi())))
     built = build(configure(quick(algorithm, stack, "taxi")))
     returns = [built.train()["env_runners"].get("episode_return_mean") for _ in range(4)]
-    assert returns[-1] >= -200  # an illegal pickup or drop-off costs 10, and a step costs 1
+    finished = [value for value in returns if value is not None and not np.isnan(value)]  # NaN if none ended just then
+    assert min(finished) >= -200  # an illegal pickup or drop-off costs 10, and a step costs 1
 
 
 def test_remote_workers_survive_a_killed_env_runner(build):

@@ -112,7 +112,9 @@ class HeadModel(TorchModelV2, nn.Module):
         obs = input_dict["obs"]
         input_dict["obs"] = features_of(self.decoder, obs, self.network.obs_space)  # RLlib gave us a copy
         params, state_out = self.network(input_dict, state, seq_lens)
-        live, errors = self._live_rows(params, seq_lens), []  # type: ignore[var-annotated]
+        # Only a training batch is padded. Other callers pass made-up lengths, such as one for each key of a Dict.
+        live = self._live_rows(params, seq_lens) if "actions" in input_dict and "seq_lens" in input_dict else None
+        errors: list[ValueError] = []
         logits = self.decoder(params, obs, live=live, on_error=errors.append)
         self.actiondist_errors = errors
         if self.actiondist_is_ready and torch.is_grad_enabled() and "actions" in input_dict and self.training:
@@ -124,7 +126,7 @@ class HeadModel(TorchModelV2, nn.Module):
         return logits, state_out
 
     def _live_rows(self, params: Tensor, seq_lens: Any) -> Tensor | None:
-        """LSTMs pad their sequences, and so does V-trace. An export passes made-up lengths, and has no padding."""
+        """LSTMs pad their sequences, and so does V-trace. An export gets a made-up training batch, which has none."""
         if seq_lens is None or not 0 < len(seq_lens) < len(params) or torch.onnx.is_in_onnx_export():
             return None
         steps = torch.arange(len(params) // len(seq_lens), device=params.device)

@@ -74,11 +74,8 @@ class AutoregressiveHead(Stored, Head):
         counts = not isinstance(parts, Mapping) and all(isinstance(n, numbers.Integral) for n in parts)
         self._nvec = as_sizes(parts, "parts") if counts or not len(parts) else None
         self._nesting = "tensor" if self._nvec else "dict" if isinstance(parts, Mapping) else "tuple"
-        heads: dict[Hashable, Any] = dict(
-            parts
-            if isinstance(parts, Mapping)
-            else enumerate(map(CategoricalHead, self._nvec) if self._nvec else parts)
-        )
+        parts = [CategoricalHead(n) for n in self._nvec] if self._nvec else parts
+        heads: dict[Hashable, Any] = dict(parts if isinstance(parts, Mapping) else enumerate(parts))
         self._keys = tuple(heads)
         self.heads = nn.ModuleList(as_head(h) if is_head(h) else CompositeHead(h) for h in heads.values())
         self._parts = {key: Part(head) for key, head in self._heads().items()}
@@ -210,11 +207,10 @@ class AutoregressiveHead(Stored, Head):
         for i, (key, head) in enumerate(list(self._heads().items())[:count]):
             part, applies = self._parts[key], self._applies(key, steps)
             chosen = {each: step.action for each, step in steps.items()}
-            params = (
-                context.new_zeros(*context.shape[:-1], head.param_size)
-                if rehearsed
-                else in_part(key, self._score, i, context, state, chosen)
-            )
+            if rehearsed:  # which needs no scores
+                params = context.new_zeros(*context.shape[:-1], head.param_size)
+            else:
+                params = in_part(key, self._score, i, context, state, chosen)
             choice = given.get(key)
             if choice is not None and applies is not None:
                 choice = where_else_example(applies, choice, part.example)
@@ -240,13 +236,11 @@ class AutoregressiveHead(Stored, Head):
             batch = torch.broadcast_shapes(batch, batch_of(given[key], part.example))
 
         def spread(values: Tensor, one: Tensor) -> Tensor:
-            return (
-                values.to(context.dtype if one.is_floating_point() else values.dtype).expand(batch + one.shape).clone()
-            )
+            values = values.to(context.dtype) if one.is_floating_point() else values
+            return values.expand(batch + one.shape).clone()
 
-        return {k: map_like(spread, given[k], part.example) for k, part in self._parts.items()}, context.expand(
-            *batch, -1
-        )
+        given = {key: map_like(spread, given[key], part.example) for key, part in self._parts.items()}
+        return given, context.expand(*batch, -1)
 
     def _score(self, i: int, context: Tensor, state: Tensor, chosen: dict[Hashable, Action]) -> Tensor:
         own, width = self._own_scorers.get(self._keys[i]), self._heads()[self._keys[i]].param_size
