@@ -21,6 +21,9 @@ Action: TypeAlias = Any
 _FAKE, _VMAP = torch._C._TorchDispatchModeKey.FAKE, torch._C._functorch.TransformType.Vmap
 
 
+in_func_transform = torch._C._are_functorch_transforms_active
+
+
 def _is_traced(tensor: Tensor) -> bool:
     return (
         torch.compiler.is_dynamo_compiling()
@@ -33,7 +36,7 @@ def _is_traced(tensor: Tensor) -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether operations simply run, so that shortcuts and caches are safe: no tracing and no `torch.func`."""
-    return not (_is_traced(tensor) or torch._C._are_functorch_transforms_active())
+    return not (_is_traced(tensor) or in_func_transform())
 
 
 def can_check(tensor: Tensor) -> bool:

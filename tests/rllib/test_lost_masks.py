@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import pytest
+import ray
 import torch
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -44,6 +45,9 @@ def shared_policy(config):
     ("stack", "setting"), [("new", "one"), ("new", "async"), ("new", "agents"), ("old", "one"), ("old", "agents")]
 )
 def test_a_mask_behind_a_method_is_told(build, stack, setting):
+    if setting == "async" and ray.__version__.startswith("2.48"):
+        pytest.skip("this Ray cannot build an asynchronous vector environment")
+
     def config(place):
         env = make_multi_agent(lambda _: Elsewhere({"place": place})) if setting == "agents" else Elsewhere
         config = quick("PPO", stack, env, place=place).env_runners(num_envs_per_env_runner=1)

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from actiondist._checks import check_logits, check_not_empty
-from actiondist._tensors import OnEmpty, Sizes, can_check, is_eager, widest_float
+from actiondist._tensors import OnEmpty, Sizes, can_check, in_func_transform, is_eager, widest_float
 from actiondist.distributions._layout import Layout, cached_layout, layout_for, slots
 
 _SMALL = 2048  # elements; below this, a torch call costs more than its arithmetic
@@ -106,7 +106,7 @@ class Softmax:
         # NaN, +inf or an empty row each turn a whole softmax to NaN, so one slot tells.
         witness = logp.detach().select(self.dim, 0) if self.large else logp
         self.is_sound = not tuned or torch.equal(witness, witness)
-        self._stacked = stacked
+        self._stacked, self._summed = stacked, (self.dim, -2 if self.dim == -1 else -1) if stacked else self.dim
         self._shortcut = logits if size > _HUGE and logp.requires_grad else None
         self._probs: Tensor | None = None
 
@@ -132,7 +132,7 @@ class Softmax:
 
     def sample(self, shape: Sequence[int]) -> Tensor:
         logp = self.logp
-        if not (self.tuned and is_eager(logp)):
+        if not self.tuned or in_func_transform():
             # Gumbel-max: a parallel cumulative sum may step by a rounding error at an illegal slot.
             uniform = torch.rand((*shape, *logp.shape), dtype=widest_float(logp), device=logp.device)
             return (logp - uniform.clamp_min(1e-37).log().neg().log()).argmax(self.dim)
@@ -143,7 +143,7 @@ class Softmax:
             if not shape:  # on a short axis, counting beats a binary search
                 return cdf.le_(torch.rand_like(cdf[-1]).mul_(cdf[-1])).sum(0).long()
             cdf = cdf.movedim(0, -1).contiguous()
-        totals = cdf[..., -1:]
+        totals = cdf.narrow(-1, -1, 1)
         if not shape:
             return torch.searchsorted(cdf, torch.rand_like(totals).mul_(totals), right=True).squeeze(-1)
         rows = cdf.shape[:-1]
@@ -158,15 +158,18 @@ class Softmax:
             index = choices.flatten(0, extra - 1).movedim(0, dim)
             picked = logp.gather(dim, index).movedim(dim, 0).reshape(choices.shape)
             return self._total(cut_gradient_at_illegal(picked))
-        index = (choices.clone() if logp.requires_grad else choices).unsqueeze(dim)  # the backward pass reads it
-        picked = _log_prob(self._shortcut, self, index) if self._takes_shortcut() else logp.gather(dim, index)
-        picked = cut_gradient_at_illegal(picked)
-        return picked.sum((dim, -2 if dim == -1 else -1)) if self._stacked else picked.squeeze(dim)
+        if not logp.requires_grad:
+            picked = logp.gather(dim, choices.unsqueeze(dim))
+        else:
+            index = choices.clone().unsqueeze(dim)  # the backward pass reads it, and the caller may edit theirs
+            picked = _log_prob(self._shortcut, self, index) if self._takes_shortcut() else logp.gather(dim, index)
+            picked = cut_gradient_at_illegal(picked)
+        return picked.sum(self._summed) if self._stacked else picked.squeeze(dim)
 
     def entropy(self) -> Tensor:
         if self._takes_shortcut():
             return self._total(_entropy(self._shortcut, self))
-        return -self._total(self.p_log_p().sum(self.dim))
+        return self.p_log_p().sum(self._summed).neg()
 
     def p_log_p(self) -> Tensor:
         finite = torch.threshold(self.logp, _UNDERFLOW, 0.0)
