@@ -10,8 +10,10 @@ nav:
       - recipes/force.md
       - recipes/dependent-choices.md
       - recipes/limits.md
+  - support.md
   - rllib.md
   - frameworks.md
+  - serving.md
   - masks.md
   - own-head.md
   - ordinal.md

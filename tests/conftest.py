@@ -17,6 +17,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_worker_niceness="0",  # by default a worker all but stops while another test has the core
     OMP_NUM_THREADS="1",
     PYTHONPATH=str(Path(__file__).parent.parent),  # Ray's workers import the tests' environments
 )

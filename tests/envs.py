@@ -173,3 +173,39 @@ class Elsewhere(gym.Env):
     def _deal(self):
         self.legal = self.np_random.permutation(4) < self.np_random.integers(1, 4)
         return np.zeros(1, np.float32), {} if hasattr(self, self.place) else {self.place: self._mask()}
+
+
+class Recall(gym.Env):
+    """Three steps. The first shows which of two actions pays on the last. Without memory, that earns 0.5."""
+
+    action_space = spaces.Discrete(4, start=1)
+    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)), action_mask=spaces.MultiBinary(4))
+
+    def __init__(self, config=None):
+        pass
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(2)
+        return self._deal(), {}
+
+    def step(self, action):
+        assert self.legal[action - 1], f"{action} is illegal"
+        self.t += 1
+        done = self.t == 3 or (self.t == 2 and self.np_random.random() < 0.3)  # so that sequences need padding
+        return self._deal(), float(done and action == 3 + self.cue), done, False, {}
+
+    def _deal(self):
+        self.legal = np.int8([*self.np_random.permutation(2), 1, 1])
+        return {"cue": np.float32([(2 * self.cue - 1) * (self.t == 0)]), "action_mask": self.legal * (self.t < 3)}
+
+
+class Guide:
+    """A rule that takes over with a chance that falls from 1 to 0 over `steps` of one environment."""
+
+    def __init__(self, steps):
+        self.steps, self.asked, self.random = steps, 0, np.random.default_rng(0)
+
+    def __call__(self, obs, info):
+        self.asked += 1
+        return TARGETS[int(obs["features"][0])] if self.random.random() > self.asked / self.steps else None

@@ -12,6 +12,7 @@ from actiondist_gym._spaces import to_env_action
 from actiondist_gym.wrappers._bin_actions import BinActions
 from actiondist_gym.wrappers._check_mask import CheckMask
 from actiondist_gym.wrappers._flatten_actions import FlattenActions
+from actiondist_gym.wrappers._force_actions import ForceActions
 from actiondist_gym.wrappers._mask_in_observation import MaskInObservation
 from actiondist_gym.wrappers._skip_forced_steps import SkipForcedSteps
 
@@ -21,6 +22,7 @@ __all__ = [
     "Decoder",
     "FlattenActions",
     "Force",
+    "ForceActions",
     "MaskInObservation",
     "SkipForcedSteps",
     "head_for",

@@ -29,6 +29,7 @@ from actiondist_gym._fit import fit
 from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
+from actiondist_gym._meter import Meter
 from actiondist_gym._rows import as_rows, usable_rows
 from actiondist_gym._spaces import Observation, map_leaves, parts_of
 from actiondist_gym._table import ActionTable
@@ -77,6 +78,7 @@ class Decoder(Stored, nn.Module):
     _has_rules: bool
     _is_ours: bool
     _table: ActionTable | None
+    _meter: Meter
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class Decoder(Stored, nn.Module):
         self.mask_key = None if mask_space is None else mask_key
         self.feature_keys = feature_keys_of(observation_space, self.mask_key, feature_keys)
         self._features, self._table = Features(observation_space, self.feature_keys), None
-        self.feature_space = self._features.space
+        self.feature_space, self._meter = self._features.space, Meter()
         self._wants_mask = mask_key is not None and mask_space is None
         self._has_rules = any(rule is not None for rule in (mask_fn, logits_fn, force))
         if mask_fn is not None and getattr(head, "follows_paths", False):
@@ -171,9 +173,14 @@ class Decoder(Stored, nn.Module):
 
     @property
     def table(self) -> ActionTable:
-        """The actions by number: its `size`, `action(index)`, `index(action)` and `log_probs(policy, like)`."""
+        """The actions by number: its `size`, `action(index)`, `index(action)`, `policy(q, epsilon)` and `log_probs`."""
         self._table = self._table or ActionTable(self.action_space, self.head)
         return self._table
+
+    @property
+    def meter(self) -> Meter:
+        """For the metrics: `add(decoder.distribution, logits)` as the policy acts, then `read().metrics()`."""
+        return self._meter
 
     def q_values(
         self, q: Tensor, obs: Observation, *, live: Tensor | None = None, on_error: OnError | None = None
@@ -221,8 +228,8 @@ class Decoder(Stored, nn.Module):
             if offline
             else f"The stored action {action} is illegal under the mask that the learner computes, so its loss would "
             "be infinite. Force's when, mask_fn, and any -inf from logits_fn or a transform must depend on the "
-            "observation alone: not on chance, a schedule or the network's scores. Put what they need in the "
-            "observation. Or else something changed the action or the observation after it was taken."
+            "observation alone: not on chance, a schedule or the network's scores. For a coin or a schedule, use "
+            "ForceActions. Or else something changed the action or the observation after it was taken."
         )
 
     def check_environment(self, env: Any = None, info: Any = None) -> None:

@@ -12,6 +12,7 @@ from torch.distributions import Categorical, Distribution, constraints, kl_diver
 from actiondist import Head, MaskedCategorical
 from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_tensor
+from actiondist.distributions._categorical import DiscreteDistribution
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._foreign import complete
 from actiondist.heads._discrete import DiscreteHead
@@ -70,6 +71,34 @@ class GridDistribution(ActionDistribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> GridDistribution:
         return GridDistribution(self.base.expand(torch.Size(batch_shape)), self.grid)
+
+    def top_k(self, k: int) -> GridDistribution:
+        return GridDistribution(self._categorical().top_k(k), self.grid)
+
+    def top_p(self, p: float) -> GridDistribution:
+        return GridDistribution(self._categorical().top_p(p), self.grid)
+
+    def epsilon_greedy(self, epsilon: float | Tensor) -> GridDistribution:
+        return GridDistribution(self._categorical().epsilon_greedy(epsilon), self.grid)
+
+    def relaxed_sample(self, temperature: float | Tensor = 1.0, *, hard: bool = True) -> Tensor:
+        return self._categorical().relaxed_sample(temperature, hard=hard)
+
+    def marginal(self, axis: int) -> Distribution:
+        """The axes are numbered in row-major order. One that does not start at 0 keeps its values."""
+        choice, start = self._categorical().marginal(axis), self.grid.start[axis]
+        return GridDistribution(choice, Grid((), choice.nvec, [start], torch.int64)) if start else choice
+
+    def _categorical(self) -> DiscreteDistribution:
+        if not isinstance(self.base, DiscreteDistribution):
+            raise ValueError(f"Only a categorical policy can be edited, and this one is a {type(self.base).__name__}.")
+        return self.base
+
+    def _log_count(self) -> Tensor:
+        return self.base._log_count()
+
+    def _on_a_path(self) -> ActionDistribution:
+        return self.base._on_a_path()
 
     def _outward(self, action: Tensor) -> Tensor:
         return self.grid.from_axes(action.unsqueeze(-1).flatten(-1 - len(self.base.event_shape)))

@@ -10,13 +10,14 @@ from gymnasium import Space
 from torch import Tensor
 from torch.distributions import Distribution
 
-from actiondist import Head
+from actiondist import Head, JointCategorical, MaskedCategorical
 from actiondist._stored import Stored
 from actiondist._tensors import Action
 from actiondist.distributions._categorical import ravel, unravel
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import AdoptedHead, zero_params
 from actiondist.heads._joint import check_table_size
+from actiondist_gym._grid_head import GridDistribution
 from actiondist_gym._spaces import Grid, is_continuous, parts_of
 
 
@@ -47,6 +48,12 @@ class ActionTable:
 
     def index(self, action: Action) -> Tensor:
         return ravel(self._grid.to_axes(action).long(), self._grid.nvec)
+
+    def policy(self, q: Tensor, epsilon: float) -> Any:
+        """The epsilon-greedy policy over whole actions, for Q-values that are -inf where illegal."""
+        grid = self._grid
+        policy = (JointCategorical(q, grid.nvec) if grid.shape else MaskedCategorical(q)).epsilon_greedy(epsilon)
+        return policy if grid.is_plain else GridDistribution(policy, grid)
 
     def log_probs(self, policy: Distribution, like: Tensor) -> Tensor:
         """The log-probability of every action, shaped `(*batch, size)`, on the device of `like`."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,30 @@ def has_continuous_part(space: Space[Any]) -> bool:
     return any(isinstance(part, spaces.Box) and np.dtype(part.dtype).kind == "f" for part in flatten_space(space))
 
 
-def features_of(decoder: Decoder, obs: Any, space: Space[Any]) -> Tensor:
+def own_features(decoder: Decoder, obs: Any, kind: Any = dict) -> Any:
+    """An observation, or its space, with only the keys that the network sees."""
+    if not isinstance(decoder.observation_space, spaces.Dict):
+        return obs
+    return kind([(key, obs[key]) for key in decoder.feature_keys or ()])
+
+
+@contextlib.contextmanager
+def pointing_to_flatten(network: str, decoder: Decoder, flatten: bool) -> Iterator[None]:
+    """Around a user's code, which may have been written for the observation as the environment gives it."""
+    try:
+        yield
+    except (TypeError, AttributeError, IndexError) as error:
+        if not flatten or decoder.feature_keys is None:
+            raise
+        raise ValueError(
+            f"{network} raised {error!r}. It gets the features {decoder.feature_keys} joined into one array. If it "
+            "reads them by their keys, pass configure(config, flatten=False)."
+        ) from error
+
+
+def features_of(decoder: Decoder, obs: Any, space: Space[Any], flatten: bool = True) -> Any:
+    if not flatten:
+        return own_features(decoder, obs)
     features = decoder.features(obs)
     return features if space.shape == decoder.feature_space.shape else features.flatten(-3)
 

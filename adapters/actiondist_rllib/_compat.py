@@ -112,10 +112,10 @@ class AgentFilters(MeanStdFilter):
     def filtered_space(self) -> Any:
         raise NotImplementedError
 
-    def normalise(self, agent: Any, values: Any) -> Any:
+    def running(self, agent: Any) -> Any:
         if self._filters is None:
             self._init_new_filters()
-        return self._filters[agent](values, update=self._update_stats)
+        return self._filters[agent]
 
     def _init_new_filters(self) -> None:
         stand_in = copy.copy(self)

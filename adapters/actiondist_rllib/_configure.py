@@ -35,6 +35,7 @@ def configure(
     logits_fn: _PerPolicy[Callable[[Tensor, Any], Tensor]] = None,
     force: _PerPolicy[Force] = None,
     feature_keys: _PerPolicy[Sequence[str]] = None,
+    flatten: bool = True,
 ) -> _Config:
     """Sets an algorithm up to keep to legal actions. Call it once, after all other settings.
 
@@ -51,6 +52,7 @@ def configure(
         logits_fn: `logits_fn(scores, obs)` edits the network's output, before transforms and mask.
         force: Takes an action whenever a condition holds.
         feature_keys: The observation's keys that the network sees; by default all but the mask's.
+        flatten: False gives your own module or model those keys as they are, and not joined into one vector.
 
     Raises:
         ValueError: If a setting would defeat the mask. Faults that depend on the environment's spaces
@@ -76,7 +78,7 @@ def configure(
         raise ValueError("A head brings its own transforms. Pass them to the head, not to configure().")
     offline, vtrace = algorithm in ("BC", "MARWIL"), algorithm in ("APPO", "IMPALA")
     options = _stored.Options(
-        head, name, transforms, mask_key, mask_fn, logits_fn, force, offline, feature_keys, vtrace, hides_keys=True
+        head, name, transforms, mask_key, mask_fn, logits_fn, force, offline, feature_keys, vtrace, True, bool(flatten)
     )
     _check_options(options, set(config.policies))
 

@@ -8,11 +8,11 @@ from typing import Any
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
-from actiondist_gym import Decoder
 from actiondist_rllib._batches import has_continuous_part
 from actiondist_rllib._compat import HAS_DISCRETE_SAC, setting
+from actiondist_rllib._metrics import METRICS_KEY, collect, decoders_of
 from actiondist_rllib.new_stack._dqn import QLearner
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted
 from actiondist_rllib.new_stack._pipeline import STAGES, Pipeline
@@ -50,7 +50,7 @@ def check_settings(config: AlgorithmConfig) -> None:
 
 
 class Guard(RLlibCallback):
-    """Catches what was changed after `configure`, by the user, by Tune or by `evaluation_config`."""
+    """Adds the metrics, and catches what the user, Tune or `evaluation_config` changed after `configure`."""
 
     guards_masks = True
 
@@ -84,6 +84,14 @@ class Guard(RLlibCallback):
                     warnings.warn(finding, stacklevel=2)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
 
+    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        result[METRICS_KEY] = collect(algorithm.env_runner_group)
+        super().on_train_result(algorithm=algorithm, result=result, **kwargs)
+
+    def on_evaluate_end(self, *, algorithm: Any, evaluation_metrics: dict[str, Any], **kwargs: Any) -> None:
+        evaluation_metrics[METRICS_KEY] = collect(algorithm.eval_env_runner_group or algorithm.env_runner_group)
+        super().on_evaluate_end(algorithm=algorithm, evaluation_metrics=evaluation_metrics, **kwargs)
+
 
 def _new_stack_is_intact(config: AlgorithmConfig) -> bool:
     spec = setting(config, "rl_module_spec")
@@ -107,11 +115,7 @@ def _old_stack_is_intact(config: AlgorithmConfig) -> bool:
 
 def _inspect(runner: Any) -> list[Any]:
     """An env runner's errors and warnings. They are returned, since a remote one would keep them to its log."""
-    if not hasattr(runner, "module"):
-        networks = [getattr(policy, "model", None) for policy in runner.policy_map.values()]
-    else:
-        networks = list(runner.module.values()) if isinstance(runner.module, MultiRLModule) else [runner.module]
-    decoders = [each for network in networks if isinstance(each := getattr(network, "decoder", None), Decoder)]
+    decoders = decoders_of(runner).values()
     if runner.config.normalize_actions and any(has_continuous_part(decoder.action_space) for decoder in decoders):
         return [
             ValueError("normalize_actions was set after configure(), but a head already has the Box's scale. Unset it.")

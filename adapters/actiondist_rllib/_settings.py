@@ -14,6 +14,7 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from actiondist import CategoricalHead, MultiCategoricalHead, Ordinal
 from actiondist_gym import Decoder, head_for
+from actiondist_rllib._batches import own_features
 from actiondist_rllib._compat import has_default_filters
 
 OPTIONS_KEY = "actiondist"  # where a model's config carries the options
@@ -36,6 +37,7 @@ class Options:
     feature_keys: Any = None
     vtrace: bool = False
     hides_keys: bool = False  # as FlattenObservations(keys_to_remove) asks; it changes the network's width
+    flatten: bool = True
 
     def policies(self) -> set[str]:
         """The policies that have options of their own."""
@@ -80,10 +82,12 @@ def _named(name: str, space: Space[Any], transforms: Any) -> dict[str, Any]:
     return {"head": head, "transforms": ()}
 
 
-def input_space(decoder: Decoder, model_config: Mapping[str, Any]) -> spaces.Box:
+def input_space(decoder: Decoder, model_config: Mapping[str, Any], flatten: bool = True) -> Any:
     """The features as RLlib's encoders take them: flat, unless they are an image that it has filters for."""
     if model_config.get("free_log_std"):
         raise ValueError("A head takes its standard deviations from the network. Set free_log_std=False.")
+    if not flatten:
+        return own_features(decoder, decoder.observation_space, spaces.Dict)
     shape, convolve = decoder.feature_space.shape, bool(model_config.get("conv_filters"))
     if len(shape) == 3 and (convolve or has_default_filters(shape)):
         return decoder.feature_space

@@ -7,9 +7,9 @@ import torch
 from ray import tune
 
 from actiondist import AutoregressiveHead, Ordinal
-from actiondist_rllib import configure
+from actiondist_rllib import configure, load_policy
 from tests.envs import Pairs
-from tests.rllib.helpers import FORCE, learns, quick
+from tests.rllib.helpers import FORCE, learns, module_logits, observations, quick
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +50,15 @@ def student(algorithm, mask, folder):
 
 @pytest.mark.parametrize("algorithm", ["BC", "MARWIL"])
 @pytest.mark.parametrize("mask", ["axes", "joint"])
-def test_learns_from_recorded_episodes(build, record, algorithm, mask):
+def test_learns_from_recorded_episodes(build, record, algorithm, mask, tmp_path):
     config = student(algorithm, mask, record(mask))
     built = build(configure(config, transforms=[Ordinal()] if mask == "axes" else [], force=FORCE))
     built.train()
     assert built.evaluate()["env_runners"]["episode_return_mean"] > 7
+    built.save(str(tmp_path))
+    obs = observations(Pairs({"mask": mask, "danger": True}))
+    expected = built.eval_env_runner.module.decoder.distribution(module_logits(built.eval_env_runner.module, obs))
+    assert load_policy(tmp_path).act(obs).tolist() == expected.mode.tolist()
 
 
 def test_an_autoregressive_head_learns(build, record):

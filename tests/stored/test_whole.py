@@ -12,6 +12,7 @@ from ray.rllib.connectors.env_to_module import EnvToModulePipeline
 from ray.rllib.connectors.module_to_env import ModuleToEnvPipeline
 from ray.rllib.core.rl_module import RLModule
 
+from actiondist_rllib import load_policy
 from actiondist_sb3 import policy_for
 from tests.rllib.helpers import FORCE, logits_of, module_logits
 
@@ -100,3 +101,17 @@ def test_an_sb3_policy_alone(checkpoints):
     obs, expected = pickle.loads((checkpoints / "sb3-expected.pkl").read_bytes())
     policy = policy_for().load(checkpoints / "sb3-policy.pt")
     torch.testing.assert_close(policy.get_distribution(obs).distribution.logits, expected)
+
+
+@pytest.mark.parametrize("name", ["ppo-own-filtered", "ppo-nested", "ppo-old", "appo-own", "dqn-own", "sac-own", "bc"])
+def test_load_policy(checkpoints, name):
+    obs, expected = torch.load(checkpoints / "expected.pt")[name]
+    policy = load_policy(checkpoints / name)
+    if "filtered" in name:  # whose expected logits are for made-up normalised features
+        legal = policy.distribution(obs["actiondist_raw"]).logits.isfinite()
+        assert torch.equal(legal, expected.isfinite())
+    elif name == "dqn-own":
+        assert policy.act(obs).tolist() == [list(divmod(index, 4)) for index in expected.argmax(-1).tolist()]
+    else:
+        stored = policy._network.decoder.distribution(expected)
+        torch.testing.assert_close(policy.distribution(obs).log_prob(stored.mode), stored.log_prob(stored.mode))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 from actiondist import MaskedCategorical
 from actiondist_gym import Decoder
 from actiondist_rllib._compat import REPLAYS_NESTED_OBSERVATIONS
-from actiondist_rllib.new_stack._module import FULL_OBS, LIVE, Batch, DecodingModule, LaggingDecoder
+from actiondist_rllib.new_stack._module import LIVE, Batch, DecodingModule, LaggingDecoder, whole_observation
 
 _ACTING = "actiondist_acting"
 
@@ -49,6 +48,10 @@ class QModule(LaggingDecoder):
         inner = self._actiondist.inner(batch)
         return _masked(self.decoder, super().compute_q_values(inner), inner)
 
+    def _actiondist_scores(self, inner: Batch) -> tuple[Tensor, Batch]:
+        output = super().compute_q_values(inner)
+        return output[QF_PREDS], output
+
     def forward_target(self, batch: Batch) -> Batch:
         inner = self._actiondist.inner(batch)
         return _masked(self._old_decoder, super().forward_target(inner), inner)
@@ -80,20 +83,18 @@ def _masked(decoder: Decoder, output: Batch, inner: Batch) -> Batch:
     on_error = None if _ACTING in inner else ignore
     return {
         **output,
-        QF_PREDS: decoder.q_values(output[QF_PREDS], inner[FULL_OBS], live=inner.get(LIVE), on_error=on_error),
+        QF_PREDS: decoder.q_values(output[QF_PREDS], whole_observation(inner), live=inner.get(LIVE), on_error=on_error),
     }
 
 
 @torch.no_grad()
 def _act(module: QModule, batch: Batch, epsilon: float) -> Batch:
     output = module.compute_q_values({**batch, _ACTING: True})
-    q = output[QF_PREDS]
-    index = q.argmax(-1)
-    if epsilon:  # RLlib's own would take a Q-value of 0 for illegal
-        anything = MaskedCategorical(torch.zeros_like(q), q > -math.inf).sample()
-        index = torch.where(torch.rand(index.shape, device=q.device) < epsilon, anything, index)
+    q, table = output[QF_PREDS], module.decoder.table
+    policy = table.policy(q, epsilon)  # RLlib's own would take a Q-value of 0 for illegal
+    module._actiondist.count(batch, MaskedCategorical, policy.logits)
     state = {Columns.STATE_OUT: output[Columns.STATE_OUT]} if Columns.STATE_OUT in output else {}
-    return {Columns.ACTIONS: module.decoder.table.action(index), **state}
+    return {Columns.ACTIONS: policy.sample() if epsilon else table.action(q.argmax(-1)), **state}
 
 
 def with_indices(learner: Any, module_id: str, batch: Batch) -> Batch:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import tree
 from gymnasium import Space, spaces
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import PrevActionsPrevRewards
 from ray.rllib.core.columns import Columns
+from torch import Tensor
 
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import copy_of, features_of
+from actiondist_rllib._batches import copy_of, features_of, own_features
 from actiondist_rllib._compat import AgentFilters, FrameStacking, KeywordConnector, setting
 from actiondist_rllib._settings import input_space
 
@@ -38,11 +41,17 @@ class FeatureFilter(KeywordConnector, AgentFilters):
     """Puts the normalised features beside the observation, so that the mask and the callables get it as it was."""
 
     def __init__(
-        self, *, mask_key: str | None = None, feature_keys: Any = None, hidden: Sequence[str] = (), **settings: Any
+        self,
+        *,
+        mask_key: str | None = None,
+        feature_keys: Any = None,
+        hidden: Sequence[str] = (),
+        flatten: bool = True,
+        **settings: Any,
     ) -> None:
-        self._keys = mask_key, feature_keys, hidden
+        self._keys, self._flatten = (mask_key, feature_keys, hidden), flatten
         super().__init__(**settings)
-        self.keep_arguments(mask_key=mask_key, feature_keys=feature_keys, hidden=hidden, **settings)
+        self.keep_arguments(mask_key=mask_key, feature_keys=feature_keys, hidden=hidden, flatten=flatten, **settings)
 
     @classmethod
     def like(cls, theirs: Any, **keys: Any) -> FeatureFilter:
@@ -56,7 +65,21 @@ class FeatureFilter(KeywordConnector, AgentFilters):
         given = _by_agent(input_observation_space, setting(self, "multi_agent"))
         self._readers = {agent: self._reader(space) for agent, space in given.items()}
         self._spaces = {agent: input_space(reader, {}) for agent, reader in self._readers.items()}
-        return _for_all({agent: spaces.Dict({RAW: given[agent], FEATURES: self._spaces[agent]}) for agent in given})
+        shown = (
+            self._spaces
+            if self._flatten
+            else {a: _as_floats(input_space(r, {}, False)) for a, r in self._readers.items()}
+        )
+        return _for_all({agent: spaces.Dict({RAW: given[agent], FEATURES: shown[agent]}) for agent in given})
+
+    def split(self, agent: Any, obs: Any, normalise: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        """One observation or a batch, as tensors."""
+        reader, space = self._readers[agent], self._spaces[agent]
+        features = normalise(features_of(reader, obs, space))
+        if not self._flatten:
+            flat = [features.flatten(-len(space.shape))]
+            features = _dealt_out(flat, own_features(reader, obs), input_space(reader, {}, False))
+        return {RAW: obs, FEATURES: features}
 
     def filtered_space(self) -> Any:
         return _for_all(self._spaces)
@@ -71,12 +94,32 @@ class FeatureFilter(KeywordConnector, AgentFilters):
         for episode in self.single_agent_episode_iterator(episodes):
             obs, agent = episode.get_observations(-1), episode.agent_id
             if not (isinstance(obs, dict) and FEATURES in obs):
-                reader = self._readers[agent]
-                obs = copy_of(obs, reader.observation_space)
-                features = self.normalise(agent, features_of(reader, obs, self._spaces[agent]).numpy())
-                episode.set_observations(at_indices=-1, new_data={RAW: obs, FEATURES: features})
+                obs = copy_of(obs, self._readers[agent].observation_space)
+                split = self.split(agent, obs, functools.partial(self._normalise, agent))
+                episode.set_observations(at_indices=-1, new_data=tree.map_structure(np.asarray, split))
                 episode.observation_space = self.observation_space
         return batch
+
+    def _normalise(self, agent: Any, features: Tensor) -> Tensor:
+        return torch.from_numpy(self.running(agent)(features.numpy(), update=setting(self, "update_stats")))
+
+
+def _as_floats(space: Space[Any]) -> Space[Any]:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _as_floats(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_as_floats, space))
+    return spaces.Box(-np.inf, np.inf, space.shape) if isinstance(space, spaces.Box) else space
+
+
+def _dealt_out(rest: list[Tensor], obs: Any, space: Space[Any]) -> Any:
+    """Each Box takes its share of the flat features in `rest`. Discrete parts and flags stay as they are."""
+    if isinstance(space, spaces.Dict):
+        return {key: _dealt_out(rest, obs[key], part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_dealt_out(rest, each, part) for each, part in zip(obs, space, strict=True))
+    share, rest[0] = rest[0].tensor_split([spaces.flatdim(space)], -1)
+    return share.reshape(share.shape[:-1] + space.shape) if isinstance(space, spaces.Box) else obs
 
 
 class FeatureStacking(KeywordConnector, FrameStacking):
@@ -144,6 +187,8 @@ class LiftMask(KeywordConnector, ConnectorV2):
 
     def _lift(self, obs: Any, kind: Any) -> Any:
         key = PrevActionsPrevRewards.ORIG_OBS_KEY
+        if kind is spaces.Dict and is_split(obs[key]) and self._mask_key in getattr(obs[key][RAW], "spaces", ()):
+            raise ValueError("PrevActionsPrevRewards would hide the mask here. Put it before MeanStdFilter.")
         if not isinstance(obs[key], kind) or self._mask_key not in (inner := dict(obs[key].items())):
             return obs
         return kind({**inner, **{name: part for name, part in obs.items() if name != key}})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import Padding, features_of
+from actiondist_rllib._batches import Padding, features_of, pointing_to_flatten
 from actiondist_rllib._compat import policy_layers
 from actiondist_rllib._settings import OPTIONS_KEY, input_space
 from actiondist_rllib.new_stack._features import FEATURES, RAW, is_split
@@ -42,9 +43,11 @@ class Wiring:
         self.options, self.is_split = model_config[OPTIONS_KEY], is_split(observation_space)
         raw_space = observation_space[RAW] if self.is_split else observation_space
         self.decoder: Decoder = self.options.decoder(raw_space, action_space)
-        self.input_space = input_space(self.decoder, model_config)
-        if self.is_split and spaces.flatdim(observation_space[FEATURES]) != spaces.flatdim(self.input_space):
-            self.input_space = observation_space[FEATURES]  # a connector hid some keys, or stacked frames
+        self.input_space = input_space(self.decoder, model_config, self.options.flatten)
+        if self.is_split and not (
+            self.options.flatten and spaces.flatdim(observation_space[FEATURES]) == spaces.flatdim(self.input_space)
+        ):
+            self.input_space = observation_space[FEATURES]  # a connector may have hidden keys, or stacked frames
         self.padding = Padding(self.decoder)
         self.passes = 0
 
@@ -56,11 +59,36 @@ class Wiring:
         given = batch[Columns.OBS]
         obs: Any = given if isinstance(given, Tensor) else tree.map_structure(torch.as_tensor, given)
         if not self.is_split:
-            return {**batch, Columns.OBS: features_of(self.decoder, obs, self.input_space), FULL_OBS: obs}
+            features = features_of(self.decoder, obs, self.input_space, self.options.flatten)
+            return {**batch, Columns.OBS: features, FULL_OBS: obs}
+        if not self.options.flatten:
+            return {**batch, Columns.OBS: obs[FEATURES], FULL_OBS: obs[RAW]}
         features, shape = obs[FEATURES].float(), self.input_space.shape
         if features.shape[-len(shape) :] != shape:
             features = features.unflatten(-1, shape)
-        return {**batch, Columns.OBS: features, FULL_OBS: obs[RAW]}
+        return _Unfiltered({**batch, Columns.OBS: features, FULL_OBS: obs[RAW]})
+
+    def count(self, batch: Batch, policy_of: Callable[[Tensor], Any], logits: Tensor) -> None:
+        """For the metrics, if it is an env runner that is acting."""
+        if (live := batch.get(LIVE)) is not None:
+            self.decoder.meter.add(policy_of, logits.flatten(0, -2), live=torch.as_tensor(live).bool().flatten())
+
+
+class _Unfiltered(dict[str, Any]):
+    """A batch that warns a module which goes round the filter."""
+
+    def __getitem__(self, key: str) -> Any:
+        if key == FULL_OBS:
+            warnings.warn(
+                f"batch[{FULL_OBS!r}] is the raw observation: MeanStdFilter changes only batch['obs']. To get that "
+                "by its keys and normalised, pass configure(config, flatten=False).",
+                stacklevel=2,
+            )
+        return super().__getitem__(key)
+
+
+def whole_observation(inner: Batch) -> Any:
+    return inner.get(FULL_OBS)
 
 
 class DecodingModule(TorchRLModule):
@@ -76,10 +104,13 @@ class DecodingModule(TorchRLModule):
     ) -> None:
         self._actiondist = wiring = Wiring(observation_space, action_space, model_config)
         width: Space[Any] = spaces.Discrete(self._actiondist_width(wiring.decoder))
+        if is_stock(self) and not isinstance(wiring.input_space, spaces.Box):
+            raise ValueError("RLlib's own encoders take one array. Use flatten=False with an RLModule of your own.")
         try:
-            super().__init__(
-                observation_space=wiring.input_space, action_space=width, model_config=model_config, **kwargs
-            )
+            with _users_code(self):
+                super().__init__(
+                    observation_space=wiring.input_space, action_space=width, model_config=model_config, **kwargs
+                )
         except Exception as error:
             if not any("mask" in cls.__name__.lower() for cls in type(self).__mro__):
                 raise
@@ -96,7 +127,8 @@ class DecodingModule(TorchRLModule):
         attributes = {"decoder": self.decoder}
         self._actiondist_class = _stored.make_class("ModuleDistribution", (_stored.ModuleDistribution,), attributes)
         catalogs = self.action_dist_cls
-        super().setup()
+        with _users_code(self):  # RLlib would swallow an AttributeError
+            super().setup()
         if self.decoder is not self._actiondist.decoder:
             raise ValueError(
                 f"configure() keeps the head in self.decoder. Rename that attribute of {type(self).__name__}."
@@ -112,6 +144,11 @@ class DecodingModule(TorchRLModule):
         """The width of the network's output. Raises if the head does not suit the algorithm."""
         decoder.rehearse()
         return decoder.head.param_size
+
+    def _actiondist_scores(self, inner: Batch) -> tuple[Tensor, Batch]:
+        """The network's own scores, and all of its output."""
+        output = super()._forward_inference(inner)
+        return output[Columns.ACTION_DIST_INPUTS], output
 
     def get_inference_action_dist_cls(self) -> Any:
         return self._actiondist_class
@@ -129,10 +166,17 @@ class DecodingModule(TorchRLModule):
 
 
 def _through_us(module: DecodingModule, name: str, batch: Batch, kwargs: dict[str, Any]) -> Batch:
-    before, output = module._actiondist.passes, getattr(super(DecodingModule, module), name)(batch, **kwargs)
+    before = module._actiondist.passes
+    with _users_code(module):
+        output = getattr(super(DecodingModule, module), name)(batch, **kwargs)
     if module._actiondist.passes == before and not module.decoder.changes_nothing:
         raise ValueError(f"{type(module).__name__}.{name} bypasses the mask. Rename it to _{name}, as RLlib advises.")
     return output
+
+
+def _users_code(module: DecodingModule) -> contextlib.AbstractContextManager[None]:
+    wiring = module._actiondist
+    return pointing_to_flatten(type(module).__name__, wiring.decoder, wiring.options.flatten and not is_stock(module))
 
 
 def is_stock(module: DecodingModule) -> bool:
@@ -153,12 +197,10 @@ class PolicyModule(DecodingModule):
             self.decoder.start_near_uniform(policy_layers(self))
 
     def _forward_inference(self, batch: Batch, **kwargs: Any) -> Batch:
-        with torch.no_grad():
-            return _decode(self, super()._forward_inference, batch, kwargs, live=batch.get(LIVE), greedy=True)
+        return _act(self, super()._forward_inference, batch, kwargs, greedy=True)
 
     def _forward_exploration(self, batch: Batch, **kwargs: Any) -> Batch:
-        with torch.no_grad():
-            return _decode(self, super()._forward_exploration, batch, kwargs, live=batch.get(LIVE))
+        return _act(self, super()._forward_exploration, batch, kwargs, greedy=False)
 
     def _forward_train(self, batch: Batch, **kwargs: Any) -> Batch:
         output = _decode(self, super()._forward_train, batch, kwargs, **_stored_rows(batch))
@@ -166,6 +208,14 @@ class PolicyModule(DecodingModule):
             _disarm_padding(self, batch)
             _check_stored(self, output[Columns.ACTION_DIST_INPUTS], batch)
         return output
+
+
+@torch.no_grad()
+def _act(module: PolicyModule, forward: Callable[..., Batch], batch: Batch, kwargs: Batch, greedy: bool) -> Batch:
+    output = _decode(module, forward, batch, kwargs, live=batch.get(LIVE), greedy=greedy)
+    if FULL_OBS not in batch:
+        module._actiondist.count(batch, module.decoder.distribution, output[Columns.ACTION_DIST_INPUTS])
+    return output
 
 
 def _stored_rows(batch: Batch) -> dict[str, Any]:
@@ -182,7 +232,7 @@ def _decode(module: PolicyModule, forward: Callable[..., Batch], batch: Batch, k
             f"{type(module).__name__} picks its own actions, which would bypass the mask. Return only "
             "Columns.ACTION_DIST_INPUTS, and leave the sampling to RLlib."
         )
-    logits = module.decoder(output[Columns.ACTION_DIST_INPUTS], inner[FULL_OBS], **rows)
+    logits = module.decoder(output[Columns.ACTION_DIST_INPUTS], whole_observation(inner), **rows)
     return {**output, Columns.ACTION_DIST_INPUTS: logits}
 
 
@@ -208,7 +258,8 @@ def _check_stored(module: PolicyModule, logits: Tensor, batch: Batch) -> None:
 
 class ActorCriticModule(PolicyModule):
     def compute_values(self, batch: Batch, embeddings: Any = None) -> Tensor:
-        return super().compute_values(self._actiondist.inner(batch), embeddings)
+        with _users_code(self):
+            return super().compute_values(self._actiondist.inner(batch), embeddings)
 
 
 class LaggingDecoder(DecodingModule):
@@ -242,5 +293,7 @@ class TargetPolicyModule(LaggingDecoder, ActorCriticModule):
     def forward_target(self, batch: Batch) -> Batch:
         inner = self._actiondist.inner(batch)
         output = super().forward_target(inner)
-        logits = self._old_decoder(output[TARGET_NETWORK_ACTION_DIST_INPUTS], inner[FULL_OBS], **_stored_rows(batch))
+        logits = self._old_decoder(
+            output[TARGET_NETWORK_ACTION_DIST_INPUTS], whole_observation(inner), **_stored_rows(batch)
+        )
         return {**output, TARGET_NETWORK_ACTION_DIST_INPUTS: logits}

@@ -44,7 +44,7 @@ class Pipeline:
                         f"{type(each).__name__} knows no policies. Give all of them the same feature_keys."
                     )
                 keys = {"mask_key": options.mask_key, "feature_keys": options.feature_keys, "hidden": hidden}
-                connectors.append(_stored.FeatureFilter.like(each, **keys))
+                connectors.append(_stored.FeatureFilter.like(each, **keys, flatten=options.flatten))
             elif type(each) is FrameStacking:
                 connectors.append(_stored.FeatureStacking.like(each, options.mask_key))
             elif each not in flatteners:

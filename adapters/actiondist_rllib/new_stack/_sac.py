@@ -14,7 +14,7 @@ from actiondist import MaskedCategorical
 from actiondist_gym import Decoder
 from actiondist_rllib._compat import DiscreteSAC, sac_q_values
 from actiondist_rllib.new_stack._dqn import ignore, with_indices
-from actiondist_rllib.new_stack._module import FULL_OBS, Batch, PolicyModule
+from actiondist_rllib.new_stack._module import Batch, PolicyModule, whole_observation
 
 _MAX_ENTROPY = "max_entropy"
 # As fractions of a state's largest entropy. A target at the very top would drive alpha up for ever.
@@ -64,8 +64,8 @@ class SoftQModule(PolicyModule):
 
 
 def _policy(module: SoftQModule, inner: Batch) -> MaskedCategorical:
-    decoder, params = module.decoder, super(PolicyModule, module)._forward_inference(inner)[Columns.ACTION_DIST_INPUTS]
-    policy = decoder.distribution(decoder(params, inner[FULL_OBS], on_error=ignore))
+    decoder, params = module.decoder, module._actiondist_scores(inner)[0]
+    policy = decoder.distribution(decoder(params, whole_observation(inner), on_error=ignore))
     return MaskedCategorical(decoder.table.log_probs(policy, params))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from actiondist import MultiCategorical
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import features_of
+from actiondist_rllib._batches import features_of, pointing_to_flatten
 from actiondist_rllib._compat import policy_layers
 from actiondist_rllib._settings import Options, input_space
 from actiondist_rllib.old_stack._distribution import ModelDistribution, ZeroPadding
@@ -29,6 +29,11 @@ class FinalLogits(ModelDistribution):
         super().__init__(inputs, model)
         self.padding, self.errors = model.actiondist_padding, model.actiondist_errors
         self.dist = model.decoder.distribution(self.padding.mend_logits(self.inputs))
+
+    def _act(self, action: Tensor) -> Tensor:
+        if self.model.actiondist_is_ready and not self.errors and not torch.is_grad_enabled():
+            self.model.decoder.meter.add(self.model.decoder.distribution, self.inputs)
+        return super()._act(action)
 
     @staticmethod
     def required_model_output_shape(action_space: Space[Any], model_config: Any) -> int:
@@ -58,6 +63,7 @@ class HeadModel(TorchModelV2, nn.Module):
 
     actiondist_errors: list[ValueError] = []  # of the last pass; they matter only if the policy acts on it
     actiondist_is_ready = False  # the dummy batches are over
+    flattens = True
 
     def __init__(
         self,
@@ -85,9 +91,10 @@ class HeadModel(TorchModelV2, nn.Module):
             )
         TorchModelV2.__init__(self, obs_space, action_space, len(logits), model_config, name)
         config = {**model_config, **ours["inner"].model_config, **ours.get("inner_settings", {})}
-        self.network = ModelCatalog.get_model_v2(
-            input_space(self.decoder, config), action_space, self.decoder.head.param_size, config, "torch", name
-        )
+        self.flattens, width = options.flatten, self.decoder.head.param_size
+        with pointing_to_flatten("The model", self.decoder, self.flattens and config["custom_model"] is not None):
+            features = input_space(self.decoder, config, self.flattens)
+            self.network = ModelCatalog.get_model_v2(features, action_space, width, config, "torch", name)
         if config["custom_model"] is None:  # a user's own weights are theirs to initialise
             self.decoder.start_near_uniform(policy_layers(self.network))
         self.view_requirements = {**self.network.view_requirements, "obs": ViewRequirement(space=obs_space)}
@@ -110,8 +117,7 @@ class HeadModel(TorchModelV2, nn.Module):
 
     def forward(self, input_dict: Any, state: list[Tensor], seq_lens: Any) -> tuple[Tensor, list[Tensor]]:
         obs = input_dict["obs"]
-        input_dict["obs"] = features_of(self.decoder, obs, self.network.obs_space)  # RLlib gave us a copy
-        params, state_out = self.network(input_dict, state, seq_lens)
+        params, state_out = self.actiondist_scores(input_dict, state, seq_lens)  # RLlib gave us a copy
         # Only a training batch is padded. Other callers pass made-up lengths, such as one for each key of a Dict.
         live = self._live_rows(params, seq_lens) if "actions" in input_dict and "seq_lens" in input_dict else None
         errors: list[ValueError] = []
@@ -124,6 +130,14 @@ class HeadModel(TorchModelV2, nn.Module):
             log_prob = FinalLogits(logits.detach(), self).logp(actions)
             self.decoder.check_stored(log_prob if live is None else log_prob.where(live, 0.0), actions)
         return logits, state_out
+
+    def actiondist_scores(self, input_dict: Any, state: list[Tensor], seq_lens: Any) -> tuple[Tensor, list[Tensor]]:
+        """The inner model's output. It puts the features in `input_dict`."""
+        input_dict["obs"] = features_of(self.decoder, input_dict["obs"], self.network.obs_space, self.flattens)
+        with pointing_to_flatten(
+            type(self.network).__name__, self.decoder, self.flattens and not self.actiondist_is_ready
+        ):
+            return self.network(input_dict, state, seq_lens)
 
     def _live_rows(self, params: Tensor, seq_lens: Any) -> Tensor | None:
         """LSTMs pad their sequences, and so does V-trace. An export gets a made-up training batch, which has none."""

@@ -27,6 +27,7 @@ from actiondist._tensors import (
     can_check,
     constant,
 )
+from actiondist.distributions import _steering
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import Layout
 from actiondist.distributions._softmax import Softmax, axis_softmaxes
@@ -117,10 +118,58 @@ class DiscreteDistribution(ActionDistribution):
         return _total(map(Softmax.entropy, self._blocks))
 
     def expand(self: _Self, batch_shape: Sequence[int], _instance: Any = None) -> _Self:
-        expanded = self.__copy__()
-        expanded._setup(self.logits.expand(*batch_shape, -1), None, self._sizes, self._event_shape, "raise", False)
-        expanded._validate_args = self._validate_args
-        return expanded
+        return self._with_logits(self.logits.expand(*batch_shape, -1))
+
+    def top_k(self: _Self, k: int) -> _Self:
+        """The policy over the `k` most probable legal actions: on each axis, if the axes are independent.
+
+        Examples:
+            >>> MaskedCategorical([3.0, 2.0, 1.0, 0.0], mask=[0, 1, 1, 1]).top_k(2).probs
+            tensor([0.0000, 0.7311, 0.2689, 0.0000])
+        """
+        return self._with_logits(self._per_slot(lambda block: _steering.top_k(block.logits(), k)))
+
+    def top_p(self: _Self, p: float) -> _Self:
+        """The policy over the fewest legal actions whose probabilities add up to at least `p`, likewise."""
+        return self._with_logits(self._per_slot(lambda block: _steering.top_p(block.logits(), p)))
+
+    def epsilon_greedy(self: _Self, epsilon: float | Tensor) -> _Self:
+        """Any legal action with the chance `epsilon`, and else the best, likewise. Ties share the greedy mass.
+
+        Args:
+            epsilon: One number, or one per row.
+        """
+        chance = _steering.read_epsilon(epsilon, self._batch_shape, self._blocks[0].logp)
+        return self._with_logits(self._per_slot(lambda block: _steering.epsilon_greedy(block.logits(), chance)))
+
+    def marginal(self, axis: int) -> MaskedCategorical:
+        """The distribution of one axis alone."""
+        if not hasattr(axis, "__index__") or not -len(self.nvec) <= axis < len(self.nvec):
+            raise ValueError(f"axis must be from 0 to {len(self.nvec) - 1}, not {axis!r}.")
+        axis %= len(self.nvec)
+        if self._is_joint:
+            logits = _steering.marginal(self.logits, self.nvec, axis)
+        else:
+            logits = self.logits.narrow(-1, sum(self.nvec[:axis]), self.nvec[axis])
+        return MaskedCategorical(logits, validate_args=self._validate_args)
+
+    def relaxed_sample(self, temperature: float | Tensor = 1.0, *, hard: bool = True) -> Tensor:
+        """A Gumbel-softmax sample, which has a gradient. It is shaped like `probs`, and 0 where illegal.
+
+        Args:
+            temperature: The lower, the nearer the soft sample is to one-hot.
+            hard: Whether to give an exact one-hot sample of the policy, with the soft one's gradient.
+        """
+        return self._per_slot(lambda block: _steering.relaxed_sample(block.logits(), temperature, hard))
+
+    def _log_count(self) -> Tensor:
+        return _total(map(Softmax.log_count, self._blocks))
+
+    def _with_logits(self: _Self, logits: Tensor) -> _Self:
+        other = self.__copy__()
+        other._setup(logits, None, self._sizes, self._event_shape, "raise", False)
+        other._validate_args = self._validate_args
+        return other
 
     def _action(self, choices: list[Tensor]) -> Tensor:
         """The action that these choices, one tensor per block, stand for."""

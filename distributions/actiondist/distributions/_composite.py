@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from actiondist._checks import in_part
 from actiondist._tensors import Action, as_tensor, constant
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._foreign import complete, is_continuous
+from actiondist.masks._flags import join
 
 
 class Condition(NamedTuple):
@@ -123,6 +124,50 @@ class Composite(ActionDistribution):
         switches = {key: on.expand(tuple(batch_shape)) for key, on in self._switches.items()}
         logits = self.logits.expand(*batch_shape, -1)
         return Composite(logits, parts, self._is_tuple, switches, self._conditions)
+
+    def top_k(self, k: int) -> Composite:
+        """As for `MaskedCategorical`, part by part. All parts must be categorical."""
+        return self._edited(lambda part: part.top_k(k))
+
+    def top_p(self, p: float) -> Composite:
+        """As for `MaskedCategorical`, part by part."""
+        return self._edited(lambda part: part.top_p(p))
+
+    def epsilon_greedy(self, epsilon: float | Tensor) -> Composite:
+        """As for `MaskedCategorical`, part by part."""
+        return self._edited(lambda part: part.epsilon_greedy(epsilon))
+
+    def relaxed_sample(self, temperature: float | Tensor = 1.0, *, hard: bool = True) -> Any:
+        """As for `MaskedCategorical`, and nested as `probs` is."""
+        return self._nest(self._for_each(lambda part: part.relaxed_sample(temperature, hard=hard)))
+
+    def marginal(self, axis: Hashable) -> Any:
+        """The distribution of the part with this key, which must always apply."""
+        always = [key for key in self.parts if key not in self._conditions and key not in self._switches]
+        if axis not in always:
+            raise ValueError(f"The parts that always apply are {always}, not {axis!r}. For the others, see parts.")
+        return self.parts[axis]
+
+    def _for_each(self, edit: Callable[[Any], Any]) -> dict[Hashable, Any]:
+        if others := [key for key, part in self.parts.items() if not hasattr(part, "relaxed_sample")]:
+            raise ValueError(f"The part {others[0]!r} is not categorical. Edit the others one by one, from parts.")
+        return {key: in_part(key, edit, part) for key, part in self.parts.items()}
+
+    def _edited(self, edit: Callable[[Any], Any]) -> Composite:
+        parts = self._for_each(edit)
+        logits = join([part.logits.where(self._is_on(key).unsqueeze(-1), -math.inf) for key, part in parts.items()])
+        return Composite(logits, parts, self._is_tuple, self._switches, self._conditions)
+
+    def _log_count(self) -> Tensor:
+        counts: dict[Hashable, Tensor] = {}
+        for key, part in reversed(self._parts.items()):
+            count = part._log_count().to(self.logits.device)
+            if children := [child for child, condition in self._conditions.items() if condition.parent == key]:
+                values, logp = self._choices(key)
+                ways = [torch.where(self._conditions[c].holds(values), counts.pop(c), 0.0) for c in children]
+                count = functools.reduce(torch.add, ways).where(logp > -math.inf, -math.inf).logsumexp(0)
+            counts[key] = torch.where(self._is_on(key), count, 0.0)
+        return functools.reduce(torch.add, counts.values())
 
     def _nest(self, values: dict[Hashable, Any]) -> Any:
         return tuple(values.values()) if self._is_tuple else values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,16 @@ class ActionDistribution(Stored, Distribution):
     def deterministic_sample(self) -> Action:
         """The name under which TorchRL looks for the greedy action."""
         return self.mode
+
+    def _log_count(self) -> Tensor:
+        """The logarithm of the number of legal actions, for the metrics. It is inf if they cannot be counted."""
+        if not self.has_enumerate_support:
+            return torch.full(self.batch_shape, math.inf)
+        return self.log_prob(self.enumerate_support()).gt(-math.inf).sum(0).double().log()
+
+    def _on_a_path(self) -> ActionDistribution:
+        """A policy whose `_log_count` and `entropy` are of the same steps."""
+        return self
 
 
 def summed_along(values: Tensor, log_probs: Tensor) -> Tensor:

@@ -128,6 +128,9 @@ class Path(ActionDistribution):
         self._require(unnest(action, list(self.steps), self.nesting), "The action")
         return self
 
+    def _log_count(self) -> Tensor:
+        return torch.stack([step.counted(step.policy._log_count()) for step in self.steps.values()]).sum(0)
+
     def _log_probs(self) -> Tensor:
         return torch.stack([in_part(key, step.log_prob) for key, step in self.steps.items()], -1)
 
@@ -204,6 +207,9 @@ class Autoregressive(ActionDistribution):
         expanded = self.__copy__()
         expanded.context, expanded._batch_shape = self.context.expand(*batch_shape, -1), torch.Size(batch_shape)
         return expanded
+
+    def _on_a_path(self) -> Path:
+        return self._fresh_path()
 
     def _fresh_path(self, sample_shape: Sequence[int] = ()) -> Path:
         path: Path = self.head._walk(self.context.expand((*sample_shape, *self.context.shape)), self._legal, None)

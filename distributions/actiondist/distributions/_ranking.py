@@ -68,6 +68,10 @@ class Ranking(ActionDistribution):
         steps = self._steps if on_path and self._steps else self._steps_of(action)
         return torch.where(steps.is_legal, steps.log_probs.sum(-1), -math.inf).to(self.logits.dtype)
 
+    def _log_count(self) -> Tensor:
+        legal = self.logits.isfinite().sum(-1).to(widest_float(self.logits))
+        return (legal + 1).lgamma() - (legal - self.k + 1).lgamma()
+
     def entropy(self) -> Tensor:
         """An unbiased estimate of its value and gradient, from one ranking."""
         steps = self._steps or self._steps_of(self.sample())

@@ -171,6 +171,9 @@ class Softmax:
             return self._total(_entropy(self._shortcut, self))
         return self.p_log_p().sum(self._summed).neg()
 
+    def log_count(self) -> Tensor:
+        return self._total((self.logp > -math.inf).sum(self.dim, dtype=widest_float(self.logp)).log())
+
     def p_log_p(self) -> Tensor:
         finite = torch.threshold(self.logp, _UNDERFLOW, 0.0)
         return finite * self.weights() if finite.requires_grad else finite.mul_(self.weights())

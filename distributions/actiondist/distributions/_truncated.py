@@ -116,6 +116,9 @@ class TruncatedGaussian(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> TruncatedGaussian:
         return TruncatedGaussian(self.logits.expand(*batch_shape, -1), tuple(self._event_shape))
 
+    def _log_count(self) -> Tensor:
+        return torch.where(self._is_free.any(-1), math.inf, 0.0)
+
     def _log_height(self, offset: Tensor) -> Tensor:
         """The log-density, less that at the mode."""
         return -offset * (self._gap + offset / 2) / self._std.square()

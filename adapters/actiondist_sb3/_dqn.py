@@ -1,0 +1,134 @@
+"""DQN with Q-values of -inf where illegal. Saved models name this module and all that is public in it."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import Tensor
+
+from actiondist import MaskedCategorical
+from actiondist_sb3._algorithm import record_metrics
+from actiondist_sb3._policy import ActorWithHead, WithDecoder, default_extractor, policy_class, with_advice
+
+
+class MaskedQPolicy(WithDecoder, DQNPolicy):
+    """Comes before any DQN policy, and hooks a decoder to its two networks."""
+
+    def __init__(
+        self, observation_space: Space[Any], action_space: Space[Any], *args: Any, options: Any = None, **kwargs: Any
+    ) -> None:
+        self._set_up_decoder(observation_space, action_space, options, q_values=True)
+        super().__init__(observation_space, spaces.Discrete(self.decoder.table.size), *args, **kwargs)
+        self.action_space = action_space
+        # A replayed next observation may be a final one. Its value is then taken over all actions.
+        self.q_net.register_forward_hook(_mask)
+        self.q_net_target.register_forward_hook(_mask_tolerantly)
+
+    def make_q_net(self) -> Any:
+        network = super().make_q_net()
+        network.decoder = copy.deepcopy(self.decoder) if hasattr(self, "q_net") else self.decoder
+        return network.to(self.device)
+
+    def _predict(self, obs: Any, deterministic: bool = True) -> Tensor:
+        return self.decoder.table.action(self.q_net(obs).argmax(-1))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"options": cloudpickle.dumps(self._options)}
+
+
+def _mask(network: Any, inputs: tuple[Any], q: Tensor) -> Tensor:
+    with with_advice(network.decoder, inputs[0]):
+        # In training, a subclass such as double DQN may ask it about next observations too.
+        return network.decoder.q_values(q, inputs[0], on_error=_ignore if network.training else None)
+
+
+def _mask_tolerantly(network: Any, inputs: tuple[Any], q: Tensor) -> Tensor:
+    return network.decoder.q_values(q, inputs[0], on_error=_ignore)
+
+
+def _ignore(error: ValueError) -> None: ...
+
+
+class _AnyDiscreteSpace(OffPolicyAlgorithm):
+    """Comes after DQN, which says that it takes only Discrete."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["supported_action_spaces"] = None
+        super().__init__(*args, **kwargs)
+
+
+class MaskedDQN(DQN, _AnyDiscreteSpace):
+    """Stable-Baselines3's DQN, with the same arguments, kept to legal actions in acting and in its target.
+
+    It also takes MultiDiscrete and MultiBinary actions, with a Q-value for each tuple. For another `mask_key`, or for
+    `mask_fn`, `logits_fn`, `force` or `feature_keys`, pass `policy_for(...)` as the policy.
+    """
+
+    policy: MaskedQPolicy
+
+    def _setup_model(self) -> None:
+        theirs: Any = self.policy_class
+        options = MaskedQPolicy.default_options
+        if issubclass(theirs, ActorWithHead):
+            if theirs._is_recurrent:
+                raise ValueError("MaskedDQN has no recurrent policy. Use sb3-contrib's RecurrentPPO.")
+            self.policy_kwargs = {
+                "features_extractor_class": default_extractor(self.observation_space),
+                **self.policy_kwargs,
+            }
+            theirs, options = DQNPolicy, theirs.default_options
+        if not issubclass(theirs, MaskedQPolicy):
+            bases = (MaskedQPolicy,) if theirs is DQNPolicy else (MaskedQPolicy, theirs)
+            self.policy_class = policy_class(options, bases)
+        super()._setup_model()
+        buffer: Any = self.replay_buffer
+        if not isinstance(self.action_space, spaces.Discrete) or self.action_space.start:  # it keeps their numbers
+            buffer.action_space, buffer.action_dim = spaces.Discrete(self.policy.decoder.table.size), 1
+            if buffer.actions.shape[-1] != 1 or buffer.actions.dtype != np.int64:
+                buffer.actions = np.zeros((*buffer.actions.shape[:2], 1), np.int64)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> Any:
+        """As for DQN, but it explores only among the legal actions."""
+        if deterministic:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        policy, is_vector = self._behaviour(observation, self.exploration_rate)
+        actions = policy.sample().cpu().numpy()
+        return actions if is_vector else actions.squeeze(0), state
+
+    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
+        epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
+        (policy, _), decoder = self._behaviour(self._last_obs, epsilon), self.policy.decoder
+        decoder.meter.add(MaskedCategorical, policy.logits)
+        actions = policy.sample()
+        return actions.cpu().numpy(), decoder.table.index(actions).cpu().numpy()
+
+    @torch.no_grad()
+    def _behaviour(self, observation: Any, epsilon: float) -> tuple[Any, bool]:
+        self.policy.set_training_mode(False)
+        obs, is_vector = self.policy.obs_to_tensor(observation)
+        return self.policy.decoder.table.policy(self.q_net(obs), epsilon), is_vector
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        super().train(gradient_steps, batch_size)
+        if self.logger.name_to_value["train/loss"] == math.inf:  # which has no gradient, so the weights are sound
+            raise ValueError(
+                "The replay buffer holds an action that is illegal under the mask that the learner computes. Force's "
+                "when and mask_fn must depend on the observation alone, and not on what VecNormalize rescales. For a "
+                "coin or a schedule, use ForceActions."
+            )
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().collect_rollouts(*args, **kwargs)
+        record_metrics(self.policy.decoder, self.logger)
+        return result
