@@ -31,11 +31,8 @@ docs: $(VENV)/dev.installed
 	$(BIN)/mkdocs build --strict --quiet
 
 bench: $(VENV)/dev.installed
-	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.peers --chart docs/images/speed.png
-	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.extras
-	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.scaling
-	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.large_actions
-	$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.rllib_iteration
+	for name in $(or $(ARGS),peers sparse extras scaling large_actions training) report; do \
+		$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.$$name || exit; done
 
 study: $(VENV)/study.installed
 	$(BIN)/python -m benchmarks.ordinal_study.run $(ARGS)

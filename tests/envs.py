@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from actiondist import LegalIndices
+
 FORCED = (2, 0)
 TARGETS = [(0, 3), (1, 1)]
 
@@ -209,3 +211,19 @@ class Guide:
     def __call__(self, obs, info):
         self.asked += 1
         return TARGETS[int(obs["features"][0])] if self.random.random() > self.asked / self.steps else None
+
+
+class Listed(gym.ObservationWrapper):
+    """Pairs that lists its legal pairs by number. Padding and the final observation hold zeros."""
+
+    def __init__(self, config=None):
+        super().__init__(Pairs(config))
+        features = self.env.observation_space["features"]
+        self.observation_space = spaces.Dict(features=features, legal=spaces.Box(-1, 11, (12,), np.int16))
+
+    def observation(self, obs):
+        legal = np.where(obs["action_mask"].ravel(), np.arange(12), -1)[::-1] * obs["action_mask"].any()
+        return {"features": obs["features"], "legal": legal.astype(np.int16)}
+
+
+BY_INDICES = {"mask_fn": lambda obs: LegalIndices(obs["legal"]), "feature_keys": ["features"]}

@@ -12,12 +12,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from actiondist import CategoricalHead, Head, MultiCategoricalHead, Ordinal
-from actiondist._checks import NoLegalAction, first_true, name_row
+from actiondist import CategoricalHead, Head, LegalIndices, MultiCategoricalHead, Ordinal
+from actiondist._checks import FaultyIndices, NoLegalAction, first_true, name_row
 from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, as_tensor, can_check
 from actiondist.distributions._foreign import complete
-from actiondist.distributions._softmax import final_logits
+from actiondist.distributions._masking import final_logits
 from actiondist.heads._axis_transforms import Transforms, as_transforms
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import AdoptedHead, zero_params
@@ -112,7 +112,11 @@ class Decoder(Stored, nn.Module):
         if mask_fn is not None and getattr(head, "follows_paths", False):
             mask_space = None  # its mask may hold functions
         elif mask_fn is not None:
-            mask_space = _rules.row_space(self._given_mask(_rules.probe(observation_space)))
+            given = _rules.call("mask_fn", mask_fn, probe := _rules.probe(observation_space))
+            if not isinstance(given, LegalIndices):
+                mask_space = _rules.row_space(self._given_mask(probe), action_space)
+            elif mask_space is None and (head is None or given.indices.dim() <= 2):
+                mask_space = _rules.row_space(given, action_space)
         if head is None:
             self.head = head_for(action_space, mask_space=mask_space, transforms=transforms)
         else:
@@ -203,7 +207,7 @@ class Decoder(Stored, nn.Module):
     def changes_nothing(self) -> bool:
         """Whether a network's output already is the final logits."""
         head = self.head
-        plain = type(head) in (CategoricalHead, MultiCategoricalHead) and "logits" not in vars(head)
+        plain = type(head) in (CategoricalHead, LegalIndices, MultiCategoricalHead) and "logits" not in vars(head)
         return plain and not head.get_submodule("transforms.steps") and self.mask_key is None and not self._has_rules
 
     def start_near_uniform(self, network: Any) -> None:
@@ -301,7 +305,8 @@ class Decoder(Stored, nn.Module):
     def _masked(
         self, params: Tensor, obs: Observation, live: Tensor | None, action: Action = None, greedy: bool = False
     ) -> Tensor:
-        mask = self._mask(params, obs, live)
+        none_live = live is not None and can_check(live) and not live.any()  # so no row could stand in
+        mask = None if none_live else self._mask(params, obs, live)
         logits = live_logits(self.head, params, mask, live, action, greedy)
         if not self._is_ours and can_check(logits):  # its distribution may have no checks, or have them switched off
             broken = logits.isnan().any(-1) | logits.isneginf().all(-1)
@@ -327,6 +332,8 @@ class Decoder(Stored, nn.Module):
 def _advice() -> Iterator[None]:
     try:
         yield
+    except FaultyIndices:
+        raise
     except NoLegalAction as error:
         raise NoLegalAction(
             f"The mask leaves no legal action on a live step, or forbids the forced one. {error} "

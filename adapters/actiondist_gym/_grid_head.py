@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, constraints, kl_divergence, register_kl
 
-from actiondist import Head, MaskedCategorical
+from actiondist import Head, LegalIndices, MaskedCategorical
 from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_tensor
 from actiondist.distributions._categorical import DiscreteDistribution
@@ -164,6 +164,8 @@ class GridHead(Stored, Head):
 
     def _base_mask(self, mask: Mask, params: Tensor) -> Mask:
         if mask is None or not isinstance(self.base, DiscreteHead):  # any other head has masks of its own
+            return mask
+        if isinstance(mask, LegalIndices) and not self._bits:
             return mask
         form, shape = self.base._form, self.grid.shape
         kind = "axes" if form.kind == "choice" and shape else form.kind

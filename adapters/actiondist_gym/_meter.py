@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actiondist import MaskedCategorical
 from actiondist.distributions._foreign import complete
 from actiondist.masks._flags import map_tensors, tensors_in
 
@@ -33,9 +34,9 @@ class Totals:
         return Totals(*[a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)])
 
     def metrics(self) -> dict[str, float]:
-        """The means. One that no row counts towards is left out."""
+        """The means. One that is not defined is left out."""
         ratios = {
-            "legal_actions": (self.legal, self.counted),
+            "legal_actions": (self.legal, self.counted if self.counted == self.rows else 0),
             "forced_fraction": (self.forced, self.rows),
             "normalized_entropy": (self.entropy, self.chosen),
         }
@@ -53,10 +54,14 @@ class Meter:
     def add(self, policy_of: Callable[..., Any], *inputs: Any, live: Tensor | None = None) -> None:
         """Counts the `live` rows of `policy_of(*inputs)`. The inputs have one batch dimension, and must not change."""
         self._policy_of, first = policy_of, inputs[0]
-        self._waiting.append((first.new_ones(len(first), dtype=torch.bool) if live is None else live, *inputs))
+        self._waiting.append((first.new_ones(len(first), dtype=torch.bool) if live is None else live.bool(), *inputs))
         self._elements += sum([tensor.numel() for tensor in tensors_in(inputs)])
         if len(self._waiting) >= _MAX_STEPS or self._elements >= _MAX_ELEMENTS:
             self._count()
+
+    def add_q_values(self, q: Tensor, epsilon: float, *, live: Tensor | None = None) -> None:
+        """The same for an epsilon-greedy policy, whose Q-values are -inf where illegal."""
+        self.add(_epsilon_greedy, q, q.new_full(q.shape[:1], epsilon), live=live)
 
     def read(self, *, exact: bool = True) -> Totals:
         """The totals since `clear`. Unless `exact`, a few of the latest steps may be missing."""
@@ -84,6 +89,12 @@ class Meter:
         legal = log_count[counted].clamp_max(_MAX_LOG_COUNT).exp().round().sum()
         sums = len(log_count), (counted & ~chosen).sum(), counted.sum(), legal, chosen.sum(), entropy
         self._totals += Totals(*map(float, sums))
+
+
+def _epsilon_greedy(q: Tensor, epsilon: Tensor) -> MaskedCategorical:
+    policy = (legal := MaskedCategorical(q)).epsilon_greedy(epsilon)
+    vars(policy)["_log_count"] = legal._log_count  # an action that is never taken may still be legal
+    return policy
 
 
 def _joined(steps: list[Any]) -> Any:

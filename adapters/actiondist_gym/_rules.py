@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from actiondist import Head
+from actiondist import Head, LegalIndices
 from actiondist._tensors import Mask, as_tensor, can_check
 from actiondist.masks._flags import as_flags, map_tensors
+from actiondist.masks._forms import MaskForm
 from actiondist_gym._force import Force
-from actiondist_gym._spaces import Observation, is_continuous, map_leaves
+from actiondist_gym._spaces import Grid, Observation, is_continuous, map_leaves, parts_of
 
 PROBE_ROWS = 3
 
@@ -42,6 +44,9 @@ def edit(logits_fn: Callable[..., Any] | None, scores: Tensor, obs: Observation)
 
 def both(given: Mask, computed: Mask, key: str | None) -> Tensor:
     """The flags that are set in the observation's mask and in `mask_fn`'s."""
+    if isinstance(computed, LegalIndices) and isinstance(given, Tensor):
+        computed = MaskForm("choice", (math.prod(given.shape[1:]),)).read(computed, given.shape[:1], given.device)
+        computed = computed.expand(given.shape[0], -1).reshape(given.shape)
     if not isinstance(given, Tensor) or getattr(computed, "shape", None) != given.shape:
         raise ValueError(
             f"Both mask_fn and obs[{key!r}] give a mask, in different shapes. Give them one shape "
@@ -89,12 +94,21 @@ def probe(observation_space: Space[Any]) -> Observation:
     return map_leaves(rows, None, observation_space)
 
 
-def row_space(mask: Mask) -> Space[Any]:
-    """The space of one row of what `mask_fn` gave for the probe."""
+def row_space(mask: Mask, actions: Space[Any]) -> Space[Any]:
+    """The space of one row of what `mask_fn` gave for the probe. For indices, it is that of their flags."""
+    parts = parts_of(actions) or {}
     if isinstance(mask, Mapping):
-        return spaces.Dict({key: row_space(part) for key, part in mask.items() if part is not None})
+        given = {key: part for key, part in mask.items() if part is not None}
+        return spaces.Dict({key: row_space(part, parts.get(key, actions)) for key, part in given.items()})
     if isinstance(mask, (tuple, list)):
-        return spaces.Tuple(map(row_space, mask))
+        if isinstance(actions, spaces.MultiDiscrete):
+            parts = dict(enumerate(map(spaces.Discrete, actions.nvec.ravel())))
+        return spaces.Tuple(row_space(part, parts.get(key, actions)) for key, part in enumerate(mask))
+    if isinstance(mask, LegalIndices):
+        row_space(mask.indices, actions)
+        return spaces.Box(
+            0, 1, actions.shape if isinstance(actions, spaces.MultiBinary) else Grid.of(actions).nvec, np.int8
+        )
     if callable(mask):
         raise ValueError(
             "mask_fn gave a function as a mask, which only an AutoregressiveHead takes. Pass one as head=."

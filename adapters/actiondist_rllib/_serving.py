@@ -38,7 +38,8 @@ def load_policy(
         for inside in ("policies", "learner_group/learner/rl_module")
     )
     if not old and not new and (folder / "module_state.pkl").exists():
-        return LoadedPolicy(ModuleNetwork(folder, None, agent_id))
+        whole = folder.parents[3] if folder.match("learner_group/learner/rl_module/*") else None
+        return LoadedPolicy(ModuleNetwork(folder, whole, agent_id))
     if not (policies := old or new):
         inside = [str(each.parent) for each in sorted(folder.glob("*/rllib_checkpoint.json"))]
         raise FileNotFoundError(
@@ -65,7 +66,7 @@ class LoadedPolicy:
         self.observation_space, self.action_space = network.observation_space, network.decoder.action_space
 
     def act(self, obs: Any, *, greedy: bool = True) -> Any:
-        """The action as the environment takes it. With an LSTM or stacked frames, each call is an episode's step."""
+        """The action as the environment takes it. With an LSTM or a connector, each call is an episode's step."""
         scores, seen, memory, is_one = self._step(obs)
         action = self._network.choose(scores, seen, greedy)
         self._memory = memory._replace(action=action) if memory.rows else memory

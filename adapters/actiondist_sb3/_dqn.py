@@ -15,8 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor
 
-from actiondist import MaskedCategorical
-from actiondist_sb3._algorithm import record_metrics
+from actiondist_sb3._algorithm import calling_algorithm, record_metrics
 from actiondist_sb3._policy import ActorWithHead, WithDecoder, default_extractor, policy_class, with_advice
 
 
@@ -26,6 +25,8 @@ class MaskedQPolicy(WithDecoder, DQNPolicy):
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], *args: Any, options: Any = None, **kwargs: Any
     ) -> None:
+        if not isinstance(algorithm := calling_algorithm("_setup_model"), MaskedDQN | None):
+            raise ValueError(f"{type(algorithm).__name__} would explore without the mask. Use MaskedDQN.load.")
         self._set_up_decoder(observation_space, action_space, options, q_values=True)
         super().__init__(observation_space, spaces.Discrete(self.decoder.table.size), *args, **kwargs)
         self.action_space = action_space
@@ -102,22 +103,22 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
         """As for DQN, but it explores only among the legal actions."""
         if deterministic:
             return self.policy.predict(observation, state, episode_start, deterministic)
-        policy, is_vector = self._behaviour(observation, self.exploration_rate)
-        actions = policy.sample().cpu().numpy()
+        q, is_vector = self._q_values(observation)
+        actions = self.policy.decoder.table.policy(q, self.exploration_rate).sample().cpu().numpy()
         return actions if is_vector else actions.squeeze(0), state
 
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
         epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
-        (policy, _), decoder = self._behaviour(self._last_obs, epsilon), self.policy.decoder
-        decoder.meter.add(MaskedCategorical, policy.logits)
-        actions = policy.sample()
+        (q, _), decoder = self._q_values(self._last_obs), self.policy.decoder
+        decoder.meter.add_q_values(q, epsilon)
+        actions = decoder.table.policy(q, epsilon).sample()
         return actions.cpu().numpy(), decoder.table.index(actions).cpu().numpy()
 
     @torch.no_grad()
-    def _behaviour(self, observation: Any, epsilon: float) -> tuple[Any, bool]:
+    def _q_values(self, observation: Any) -> tuple[Tensor, bool]:
         self.policy.set_training_mode(False)
         obs, is_vector = self.policy.obs_to_tensor(observation)
-        return self.policy.decoder.table.policy(self.q_net(obs), epsilon), is_vector
+        return self.q_net(obs), is_vector
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         super().train(gradient_steps, batch_size)

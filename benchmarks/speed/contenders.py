@@ -10,6 +10,7 @@ from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorica
 from ray.rllib.utils.torch_utils import FLOAT_MIN
 from sb3_contrib.common.maskable import distributions as sb3
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torchrl import modules as rl
 
 from actiondist import MaskedCategorical, MultiCategorical
@@ -92,4 +93,42 @@ def torchrl(nvec: list[int]) -> Build:
     return lambda logits, mask: kind(logits, mask, nvec)
 
 
-CONTENDERS = {"actiondist": ours, "RLlib": rllib, "sb3-contrib": sb3_contrib, "TorchRL": torchrl}
+class _Padded:
+    """All axes padded into one softmax, which is PufferLib's method."""
+
+    def __init__(self, logits: Tensor, mask: Tensor, nvec: list[int]) -> None:
+        logits, self.one_axis = torch.where(mask, logits, -torch.inf), len(nvec) == 1
+        if not self.one_axis:
+            logits = pad_sequence([axis.T for axis in logits.split(nvec, -1)], padding_value=-torch.inf).permute(
+                2, 1, 0
+            )
+        self.logp = logits - logits.logsumexp(-1, keepdim=True)
+
+    def sample(self) -> Tensor:
+        return self.logp.softmax(-1).flatten(0, -2).multinomial(1, replacement=True).view(self.logp.shape[:-1])
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        picked = self.logp.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+        return picked if self.one_axis else picked.sum(-1)
+
+    def entropy(self) -> Tensor:
+        terms = self.logp.clamp_min(torch.finfo(self.logp.dtype).min) * self.logp.softmax(-1)
+        return -terms.sum(-1 if self.one_axis else (-2, -1))
+
+
+def padded(nvec: list[int]) -> Build:
+    return lambda logits, mask: _Padded(logits, mask, nvec)
+
+
+CONTENDERS = {"actiondist": ours, "RLlib": rllib, "sb3-contrib": sb3_contrib, "TorchRL": torchrl, "padded": padded}
+
+
+def assert_agreement(builds: dict[str, Build], logits: Tensor, mask: Tensor) -> None:
+    action, logits = builds["actiondist"](logits, mask).sample(), logits.clone().requires_grad_()
+    results = []
+    for build in builds.values():
+        policy = build(logits, mask)
+        logp, entropy = policy.log_prob(action), policy.entropy()
+        results.append((logp, entropy, torch.autograd.grad((logp + entropy).sum(), logits)[0]))
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=1e-4, atol=1e-4)

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from unittest import mock
+
 import torch
-from torch.distributions import kl_divergence
+from torch.distributions import Categorical, kl_divergence
 from torchrl.modules import Ordinal as TorchRLOrdinal
 
 from actiondist import JointHead, MultiCategoricalHead, Ordinal
+from actiondist.heads import _factors
 from benchmarks.speed.contenders import ours, rllib
-from benchmarks.speed.timing import Step, act, inputs, learn, print_header, print_row, race
+from benchmarks.speed.results import Table
+from benchmarks.speed.timing import Step, act, inputs, learn, race
 
 NVEC, BATCH = [11] * 17, 256
 
 
-def compare(what: str, step: Step, against: str, baseline: Step) -> None:
-    times = race({"step": step, "baseline": baseline})
-    print_row([what, times["step"], against, times["baseline"], f"{times['baseline'] / times['step']:.1f}"])
+def carefully(step: Step) -> Step:
+    return mock.patch.object(_factors, "_MODERATE", -1.0)(step)
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print_header("step", "µs", "against", "µs", "ratio")
+    table = Table("extras", "step", "against", "actiondist", "theirs", "ratio")
+
+    def compare(what: str, step: Step, against: str, baseline: Step) -> None:
+        table.compare(what, against, **race({"ours": step, "theirs": baseline}, rounds=24))
+
     (logits, mask), (other, _) = inputs(NVEC, BATCH), inputs(NVEC, BATCH)
     mine, theirs, leaf, flags = ours(NVEC), rllib(NVEC), other.clone().requires_grad_(), mask.float()
     torch.testing.assert_close(
@@ -45,11 +53,13 @@ def main() -> None:
         )
         compare(f"through a head, {name}", kind(head, scores, legal), "no head", kind(mine, scores, legal))
 
-    table, pairs = inputs([144], BATCH)
+    scores, pairs = inputs([144], BATCH)
     for factorization in ("table", "additive", "sequential"):
         joint = JointHead([12, 12], factorization=factorization)
-        step = learn(joint, torch.randn(BATCH, joint.param_size), pairs)
-        compare(f"joint `[12, 12]`, {factorization}, learn {BATCH}", step, "`[144]`", learn(ours([144]), table, pairs))
+        step, name = learn(joint, torch.randn(BATCH, joint.param_size), pairs), f"`[12, 12]` {factorization}, learn 256"
+        compare(name, step, "`[144]`", learn(ours([144]), scores, pairs))
+        if factorization != "table":
+            compare(name, step, "its path for huge scores", carefully(step))
 
     action = mine(logits, mask).sample()
 
@@ -57,10 +67,17 @@ def main() -> None:
         policy = head(logits, mask)
         return (policy.log_prob(action) + policy.entropy()).sum()
 
-    compiled = torch.compile(loss, fullgraph=True)
-    compare(
-        f"`torch.compile`, learn {BATCH}", lambda: compiled(leaf).backward(), "eager", lambda: loss(leaf).backward()
-    )
+    def idiom(logits: torch.Tensor) -> torch.Tensor:
+        policy = Categorical(logits=torch.where(mask, logits, -1e8).view(BATCH, len(NVEC), -1), validate_args=False)
+        return (policy.log_prob(action) + policy.entropy()).sum()
+
+    def learning(function: Callable[[torch.Tensor], torch.Tensor]) -> Step:
+        return lambda: torch.autograd.grad(function(leaf), leaf)
+
+    torch.testing.assert_close(learning(loss)(), learning(idiom)())
+    compiled, name = learning(torch.compile(loss, fullgraph=True)), "`torch.compile`, learn 256"
+    compare(name, compiled, "`where(mask, x, -1e8)`, compiled", learning(torch.compile(idiom, fullgraph=True)))
+    compare(name, compiled, "ours, eager", learning(loss))
 
 
 if __name__ == "__main__":

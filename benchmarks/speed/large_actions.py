@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch.distributions import Categorical
 from torch.nn.functional import pad
 
 from actiondist import AutoregressiveHead, BudgetHead, MultiCategoricalHead, PerEntityHead, RankingHead, SubsetHead
-from benchmarks.speed.timing import Step, inputs, peak_bytes, print_header, print_row, race
+from benchmarks.speed.results import Table
+from benchmarks.speed.timing import Step, inputs, peak_bytes, race
 
 BATCH, UNIT = 256, [6, 4, 4, 4, 4, 7, 49]
 Scores = Callable[[Tensor], tuple[Tensor, Tensor]]  # the network's output -> a log-probability and an entropy
@@ -142,10 +142,8 @@ def both(params: Tensor, ours: Scores, theirs: Scores) -> dict[str, Step]:
     return {"ours": learning(params, ours), "theirs": learning(params, theirs)}
 
 
-def compare(labels: list[Any], steps: dict[str, Step]) -> float:
-    times = race(steps, rounds=7)
-    print_row([*labels, times["ours"], times["theirs"], f"{times['theirs'] / times['ours']:.1f}"])
-    return times["theirs"] / times["ours"]
+def compare(table: Table, labels: list[str], steps: dict[str, Step]) -> None:
+    table.compare(*labels, **race(steps, rounds=4, most=12))
 
 
 def main() -> None:
@@ -155,10 +153,10 @@ def main() -> None:
         torch.set_default_device(device)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print_header("learning", "against", "actiondist (µs)", "theirs (µs)", "ratio")
-    compare(["10 × 500 × 500 × 64, batch 256", "a chain with the same layers"], both(*chain([10, 500, 500, 64])))
-    compare(["10 of 1,000 ranked, batch 256", "a loop of masked categoricals"], both(*ranking()))
-    compare(["256 cells, 5% active, batch 64", "masking every cell"], both(*cells()))
+    table = Table("large", "learning", "against", "actiondist", "theirs", "ratio")
+    compare(table, ["10 × 500 × 500 × 64, batch 256", "a chain with the same layers"], both(*chain([10, 500, 500, 64])))
+    compare(table, ["10 of 1,000 ranked, batch 256", "a loop of masked categoricals"], both(*ranking()))
+    compare(table, ["256 cells, 5% active, batch 64", "masking every cell"], both(*cells()))
 
     shapes = {
         "5 of 100": (100, 2, 5),
@@ -166,12 +164,10 @@ def main() -> None:
         "20 over 8": (8, 21, 20),
         "100 over 50": (50, 101, 100),
     }
-    print_header("limit", "step", "actiondist (µs)", "plain loop (µs)", "ratio")
-    ratios = {
-        step: [compare([name, step], budget(*shape, rows, "learn" in step)) for name, shape in shapes.items()]
-        for step, rows in (("act 1", 1), ("act 64", 64), ("learn 256", BATCH))
-    }
-    print("\nGeometric means:", {step: round(statistics.geometric_mean(each), 1) for step, each in ratios.items()})
+    table = Table("limits", "limit", "step", "actiondist", "plain loop", "ratio")
+    for step, rows in (("act 1", 1), ("act 64", 64), ("learn 256", BATCH)):
+        for name, shape in shapes.items():
+            compare(table, [name, step], budget(*shape, rows, "learn" in step))
 
     if device != "cpu":
         return
@@ -185,9 +181,9 @@ def main() -> None:
         "10 times the values and the total": budget(40, 50, 200, 64, True)["ours"],
         "10 times the axes and the total": budget(400, 5, 200, 64, True)["ours"],
     }
-    print_header("learning", "µs", "peak kB")
-    for name, time in race(sizes, rounds=5).items():
-        print_row([name, time, peak_bytes(sizes[name]) / 1000])
+    table = Table("large-scaling", "learning", "µs", "peak kB")
+    for name, time in race(sizes, rounds=4, most=6).items():
+        table.add(name, time, peak_bytes(sizes[name]) / 1000)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from benchmarks.speed.contenders import ours
-from benchmarks.speed.timing import inputs, learn, peak_bytes, print_header, print_row, race
+from benchmarks.speed.results import Table
+from benchmarks.speed.timing import inputs, learn, peak_bytes, race
 
 SIZES = {
     "`[30] * 20`, batch 256": ([30] * 20, 256),
@@ -20,10 +21,10 @@ def main() -> None:
     torch.set_num_threads(1)
     steps = {name: learn(ours(nvec), *inputs(nvec, batch)) for name, (nvec, batch) in SIZES.items()}
     peaks = {name: peak_bytes(step) for name, step in steps.items()}
-    print_header("input", "logits", "ns per logit", "peak bytes per logit")
+    table = Table("scaling", "input", "logits", "ns per logit", "peak bytes per logit")
     for name, time in race(steps).items():
         logits = sum(SIZES[name][0]) * SIZES[name][1]
-        print_row([name, f"{logits:,}", f"{1000 * time / logits:.1f}", f"{peaks[name] / logits:.1f}"])
+        table.add(name, float(logits), f"{1000 * time / logits:.1f}", f"{peaks[name] / logits:.1f}")
 
 
 if __name__ == "__main__":

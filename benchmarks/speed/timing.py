@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from torch import Tensor
 Step = Callable[[], Any]
 
 
-def inputs(nvec: list[int], batch: int) -> tuple[Tensor, Tensor]:
-    """Logits, and a mask with half the actions illegal but something legal on every axis."""
+def inputs(nvec: list[int], batch: int, legal: float = 0.5) -> tuple[Tensor, Tensor]:
+    """Logits, and a mask with this share of the actions legal, and at least one on every axis."""
     draws = [torch.rand(batch, n) for n in nvec]
-    mask = torch.cat([(draw < 0.5) | (draw == draw.amin(-1, keepdim=True)) for draw in draws], -1)
+    mask = torch.cat([(draw < legal) | (draw == draw.amin(-1, keepdim=True)) for draw in draws], -1)
     return torch.randn(mask.shape), mask
 
 
@@ -40,8 +39,11 @@ def learn(build: Callable[..., Any], logits: Tensor, mask: Tensor | None) -> Ste
     return step
 
 
-def race(steps: dict[str, Step], rounds: int = 15) -> dict[str, float]:
-    """Median microseconds per call. Contenders take turns, so that a noisy machine slows all alike."""
+def race(steps: dict[str, Step], rounds: int = 6, most: int = 48) -> dict[str, float]:
+    """Microseconds per call: the lower quartile of each contender's laps, since a shared machine only ever slows one.
+
+    Contenders take turns. Rounds are added until odd and even ones agree within 3%, or there are `most` of them.
+    """
 
     def clock(step: Step, calls: int) -> float:
         start = time.perf_counter()
@@ -52,8 +54,19 @@ def race(steps: dict[str, Step], rounds: int = 15) -> dict[str, float]:
         return (time.perf_counter() - start) / calls
 
     calls = {name: max(1, int(0.01 / min(clock(step, 1) for _ in range(3)))) for name, step in steps.items()}
-    laps = [{name: clock(step, calls[name]) for name, step in steps.items()} for _ in range(rounds)]
-    return {name: 1e6 * statistics.median(lap[name] for lap in laps) for name in steps}
+    laps: dict[str, list[float]] = {name: [] for name in steps}
+    for done in range(1, most + 1):
+        for name, step in steps.items():
+            laps[name].append(1e6 * clock(step, calls[name]))
+        if done >= rounds and all(
+            abs(_quartile(each[::2]) / _quartile(each[1::2]) - 1) < 0.03 for each in laps.values()
+        ):
+            break
+    return {name: _quartile(each) for name, each in laps.items()}
+
+
+def _quartile(laps: list[float]) -> float:
+    return sorted(laps)[len(laps) // 4]
 
 
 def peak_bytes(step: Step) -> int:
@@ -63,13 +76,3 @@ def peak_bytes(step: Step) -> int:
         (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
     )
     return max(itertools.accumulate(event.nbytes() for event in events))
-
-
-def print_row(cells: Iterable[Any]) -> None:
-    print("|", " | ".join(f"{c:,.0f}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
-
-
-def print_header(*names: str) -> None:
-    print()
-    print_row(names)
-    print_row(["---"] * len(names))

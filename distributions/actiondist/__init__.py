@@ -16,6 +16,7 @@ from actiondist.heads._ranking import RankingHead
 from actiondist.heads._transforms import Bias, Ordinal, Temperature
 from actiondist.heads._unimodal import UnimodalHead
 from actiondist.masks._indices import mask_from_indices
+from actiondist.masks._legal_indices import LegalIndices
 
 __all__ = [
     "AutoregressiveHead",
@@ -29,6 +30,7 @@ __all__ = [
     "Head",
     "JointCategorical",
     "JointHead",
+    "LegalIndices",
     "MaskedCategorical",
     "MultiCategorical",
     "MultiCategoricalHead",

@@ -19,6 +19,10 @@ class NoLegalAction(ValueError):
     """A row leaves nothing to choose. That is a fault on a live step, and routine in padding."""
 
 
+class FaultyIndices(NoLegalAction):
+    """A list of legal actions has one twice, or out of range. That too is routine in padding, which holds zeros."""
+
+
 def first_true(flags: Tensor) -> list[int]:
     index: list[int] = flags.nonzero()[0].tolist()
     return index
@@ -54,9 +58,10 @@ def check_not_empty(empty: Tensor) -> None:
 
 def check_actions(actions: Tensor, sizes: Sizes) -> None:
     """`actions` has a value per row and axis."""
-    if actions.dtype == torch.long and actions.numel():  # the usual case, in three calls
-        lowest, highest = actions.aminmax()
-        if lowest.item() >= 0 and highest.item() < min(sizes):
+    if actions.dtype == torch.long:  # the usual case, with one wait
+        equal = min(sizes) == max(sizes)
+        ends = (0, sizes[0] - 1) if equal else (constant(0, actions), constant(tuple([n - 1 for n in sizes]), actions))
+        if torch.equal(actions.clamp(*ends), actions):  # type: ignore[call-overload]
             return
     outside = (actions < 0) | (actions >= constant(sizes, actions))
     if actions.is_floating_point():

@@ -15,7 +15,7 @@ import torch
 
 from actiondist import _format_1
 
-_PACKAGES = ("actiondist", "actiondist_gym")
+PACKAGES = ("actiondist", "actiondist_gym")
 _RECIPE = "_actiondist_recipe"
 _CLASSES: dict[str, type] = {}
 
@@ -31,7 +31,7 @@ def load(name: str) -> Any:
 def _stored_name(cls: type) -> str | None:
     """None for a user's subclass."""
     package = cls.__module__.partition(".")[0]
-    return f"{package}.{cls.__name__}" if package in _PACKAGES else None
+    return f"{package}.{cls.__name__}" if package in PACKAGES else None
 
 
 class StoredByName(abc.ABCMeta):

@@ -39,6 +39,12 @@ def is_eager(tensor: Tensor) -> bool:
     return not (_is_traced(tensor) or in_func_transform())
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether NumPy may read it."""
+    is_ordinary = tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and is_eager(tensor)
+    return is_ordinary and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def can_check(tensor: Tensor) -> bool:
     """Whether Python may branch on values: not under compile, export, tracing or vmap."""
     if _is_traced(tensor):
@@ -46,7 +52,7 @@ def can_check(tensor: Tensor) -> bool:
     return all(level.key() != _VMAP for level in torch._C._functorch.get_interpreter_stack() or ())
 
 
-def constant(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
+def constant(values: tuple[Any, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
     """These numbers on the device of `like`. The result may be shared, so never write to it or hand it out."""
     if is_eager(like):
         return _cached_constant(values, dtype, like.device)
@@ -54,7 +60,7 @@ def constant(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype = torch.l
 
 
 @functools.lru_cache(maxsize=512)
-def _cached_constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _cached_constant(values: tuple[Any, ...] | float, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # autograd could not use a tensor made in inference mode
         return torch.tensor(values, dtype=dtype, device=device)
 

@@ -35,8 +35,9 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["tree", "tree of loops", "chain"], autouse=True)
+@pytest.fixture(params=["numpy", "tree", "tree of loops", "chain"], autouse=True)
 def engine(request, monkeypatch):
+    monkeypatch.setattr(_budget, "_FEW_AXES", 64 if request.param == "numpy" else 0)
     monkeypatch.setattr(_budget, "tree_pays", lambda *_: request.param != "chain")
     monkeypatch.setattr(_totals, "_FEW", 0 if request.param == "tree of loops" else 1500)
 

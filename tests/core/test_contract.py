@@ -13,7 +13,7 @@ from scipy import stats
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Distribution, kl_divergence
 
-from actiondist.distributions import _softmax
+from actiondist.distributions import _softmax, _sparse
 from tests.core import oracle
 
 
@@ -22,14 +22,20 @@ def case(request):
     return oracle.CASES[request.param]
 
 
-@pytest.fixture(params=["as-tuned", "all-large", "untuned"], autouse=True)
+@pytest.fixture(params=["as-tuned", "all-large", "untuned", "sparse"], autouse=True)
 def path(request, monkeypatch):
-    """Each promise holds on each path. Any input also takes the one for large batches, and that for other devices."""
+    """Each promise holds on each path. Any input also takes those for large batches, other devices and sparse masks."""
     if request.param == "all-large":
         monkeypatch.setattr(_softmax, "_SMALL", 0)
         monkeypatch.setattr(_softmax, "_HUGE", 0)
     elif request.param == "untuned":
         monkeypatch.setattr(_softmax, "_is_tunable", lambda tensor: False)
+    elif request.param == "sparse":
+        if "case" in request.fixturenames and "multi" in request.node.callspec.params.get("case", ""):
+            pytest.skip("only a single softmax is ever sparse")
+        monkeypatch.setattr(_sparse, "_MANY", 1)
+        monkeypatch.setattr(_sparse, "_LONG", 1)
+        monkeypatch.setattr(_sparse, "_SHARE", 2.0)
 
 
 def everything(case, head, params, other, mask):

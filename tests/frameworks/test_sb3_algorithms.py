@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from actiondist import AutoregressiveHead, Ordinal
 from actiondist_gym import Force, ForceActions, MaskInObservation
 from actiondist_sb3 import MaskedDQN, policy_for
-from tests.envs import FORCED, Guide, Mixed, More, Pairs, Recall, in_danger, taxi
+from tests.envs import BY_INDICES, FORCED, Guide, Listed, Mixed, More, Pairs, Recall, in_danger, taxi
 from tests.tasks import TASKS
 
 QUICK_DQN = {"learning_rate": 5e-3, "gamma": 0.3, "train_freq": 1, "target_update_interval": 64, "seed": 0}
@@ -38,6 +38,8 @@ def test_dqn_learns_legal_pairs_and_survives_saving(policy, options, tmp_path):
     model.save_replay_buffer(tmp_path / "buffer")
     model.policy.save(tmp_path / "policy")
     loaded = MaskedDQN.load(tmp_path / "model", pairs(**options))
+    with pytest.raises(ValueError, match="^DQN would explore without the mask"):
+        DQN.load(tmp_path / "model")
     loaded.load_replay_buffer(tmp_path / "buffer")
     for each in (model, loaded, type(model.policy).load(tmp_path / "policy")):
         assert evaluate_policy(each, pairs(**options))[0] > 7.5
@@ -177,3 +179,10 @@ def test_large_actions_suit_a2c_and_not_dqn(task):
 def test_nested_actions_are_refused(algorithm):
     with pytest.raises((AssertionError, ValueError, NotImplementedError), match="Dict"):
         algorithm(policy_for(recurrent=algorithm is RecurrentPPO), More({"actions": Mixed().action_space}))
+
+
+@pytest.mark.parametrize("algorithm", [PPO, RecurrentPPO, MaskedDQN])
+def test_legal_indices(algorithm):
+    settings = {} if algorithm is MaskedDQN else {"n_steps": 64, "n_epochs": 1}
+    model = algorithm(policy_for(recurrent=algorithm is RecurrentPPO, **BY_INDICES), Listed(), **settings).learn(128)
+    assert model.logger.name_to_value["actiondist/legal_actions"] == pytest.approx(7, abs=2.5)

@@ -32,6 +32,7 @@ def policy_on(env, obs, **options):
     return decoder.policy(torch.randn(decoder.head.param_size), obs)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_edits_give_actions_of_the_space(space):
     head = head_for(space)
@@ -105,6 +106,8 @@ def test_a_mask_from_elsewhere(method):
 def test_refusals():
     with pytest.raises(ValueError, match="rule of ForceActions gave 5, which the mask forbids"):
         ForceActions(taxi(), lambda obs, info: 5).reset(seed=0)
+    with pytest.raises(ValueError, match="gave False"):
+        ForceActions(taxi(), lambda obs, info: obs < 0 and 1).reset()
     with pytest.raises(ValueError, match="valid_actions"):
         ForceActions(Elsewhere({"place": "valid_actions"}), None)
     with pytest.raises(ValueError, match="looks like a mask"):

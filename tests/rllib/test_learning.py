@@ -5,7 +5,7 @@ import pytest
 
 from actiondist import Ordinal, UnimodalHead
 from actiondist_rllib import Force, configure, register
-from tests.envs import Mixed, Pairs, in_danger
+from tests.envs import BY_INDICES, Listed, Mixed, Pairs, in_danger
 from tests.rllib.helpers import FORCE, SAC, learns, needs_sac, quick
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5}
@@ -91,3 +91,8 @@ def test_lstm(build, algorithm, stack):
 
 def test_nested_actions(build):
     assert learns(build(configure(quick(env=Mixed))), goal=22.0)
+
+
+@pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("DQN", "new")])
+def test_legal_indices(build, algorithm, stack):
+    assert learns(build(configure(quick(algorithm, stack, Listed, danger=True), force=FORCE, **BY_INDICES)))

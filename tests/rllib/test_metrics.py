@@ -6,7 +6,7 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 from actiondist_gym import ForceActions
 from actiondist_rllib import Force, configure
 from tests.envs import FORCED, Guide, Pairs
-from tests.rllib.helpers import SAC, quick
+from tests.rllib.helpers import quick
 
 
 class Guided(ForceActions):
@@ -28,7 +28,7 @@ def test_forced_fraction_follows_a_guide_down(build, name, stack):
     assert np.isfinite(losses[-1])
 
 
-@pytest.mark.parametrize("name", ["PPO", SAC])
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
 def test_evaluation_has_its_own(build, name):
     config = quick(name, env=Guided, steps=10**9)
     config.evaluation(evaluation_interval=1, evaluation_config={"env_config": {"steps": 1}})

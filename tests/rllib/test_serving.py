@@ -11,6 +11,7 @@ import torch
 import tree
 from ray.rllib.connectors.env_to_module import MeanStdFilter, PrevActionsPrevRewards
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAgentObservationPreprocessor
 from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
 from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.utils.spaces.space_utils import batch
@@ -65,13 +66,27 @@ def recorded(env_class):
     return Recorder
 
 
-def filtered(config, *others):
-    return config.env_runners(env_to_module_connector=lambda *_: [MeanStdFilter(), *[make() for make in others]])
+def filtered(config):
+    return behind(MeanStdFilter, config)
 
 
-def stacked(config):
+class Clocked(SingleAgentObservationPreprocessor):
+    def preprocess(self, observation, episode):
+        return observation | {"features": np.float32(observation["features"] * np.cos(episode.t))}
+
+
+class Rewarded(Clocked):
+    def preprocess(self, observation, episode):
+        return observation | {"features": np.float32(observation["features"] * episode.get_rewards(-1, fill=0.0))}
+
+
+def behind(connector, config):
+    return config.env_runners(env_to_module_connector=lambda *_: connector())
+
+
+def stacked(config, *before):
     config.training(learner_connector=lambda *_: FrameStackingLearner(num_frames=3))
-    return filtered(config, lambda: FrameStackingEnvToModule(num_frames=3))
+    return behind(lambda: [*[make() for make in before], FrameStackingEnvToModule(num_frames=3)], config)
 
 
 def edit(scores, obs):
@@ -103,7 +118,9 @@ CASES = {
     "lstm": (Noisy, lambda env: configure(filtered(quick(env=env, model=LSTM, start=(1, 1)))), True),
     "nested": (Mixed, lambda env: configure(quick(env=env)), True),
     "by-keys": (Noisy, lambda env: configure(with_module(filtered(quick(env=env)), ByKeys), flatten=False), True),
-    "frames": (Noisy, lambda env: configure(stacked(quick(env=env))), False),
+    "frames": (Pairs, lambda env: configure(stacked(quick(env=env))), False),
+    "filtered-frames": (Noisy, lambda env: configure(stacked(quick(env=env), MeanStdFilter)), False),
+    "clocked": (Pairs, lambda env: configure(behind(Clocked, quick(env=env))), False),
     "old": (Pairs, lambda env: configure(quick("PPO", "old", env, danger=True), **RULES), True),
     "old-lstm": (
         Pairs,
@@ -235,6 +252,9 @@ def test_scores_distribution_and_wrong_input(build, tmp_path):
     build(configure(config)).save(str(tmp_path / "rewards"))
     with pytest.raises(ValueError, match="With PrevActionsPrevRewards the policy needs more"):
         load_policy(tmp_path / "rewards")
+    build(configure(behind(Rewarded, quick()))).save(str(tmp_path / "own"))
+    with pytest.raises(ValueError, match="a connector that reads rewards"):
+        load_policy(tmp_path / "own/learner_group/learner/rl_module/default_policy").act(obs)
     build(quick(mask=None)).save(str(tmp_path / "stock"))
     with pytest.raises(ValueError, match="not trained through configure"):
         load_policy(tmp_path / "stock")

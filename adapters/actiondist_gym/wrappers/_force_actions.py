@@ -118,6 +118,8 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
     def _observe(self, obs: Observation, info: dict[str, Any], done: bool) -> tuple[Any, dict[str, Any]]:
         mask = copy.deepcopy(find_mask(self.env, obs, info, self._key))
         action = None if done or self._rule is None else self._rule(obs, info)
+        if isinstance(action, (bool, np.bool_)) and getattr(self.action_space, "n", 0) != 2:
+            raise ValueError(f"The rule of ForceActions gave {action}. It must give an action, or None to force none.")
         self._was_forced = action is not None
         if self._was_forced or not (isinstance(mask, np.ndarray) and self._mask_space is self._own_space):
             try:
@@ -126,8 +128,8 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
                 raise ValueError(
                     f"The rule of ForceActions gave {action!r}, which the mask forbids. Have it return None there."
                 ) from None
-            except ValueError as error:
-                raise ValueError(f"The rule of ForceActions gave {action!r}. {error}") from None
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise ValueError(f"The rule of ForceActions gave {action!r}, which does not fit: {error}") from None
         elif mask.dtype == self._mask_space.dtype and mask.shape == self._mask_space.shape:
             return self._report(obs, info, mask)
         else:
@@ -168,7 +170,9 @@ def _completed(own: Space[Any] | None, actions: Space[Any]) -> Space[Any]:
         return spaces.Dict(masks) if isinstance(actions, spaces.Dict) else spaces.Tuple(mask for _, mask in masks)
     if own is not None:
         return own
-    if is_continuous(actions):
+    if isinstance(actions, spaces.Box) and is_continuous(actions):
+        if not actions.is_bounded():
+            raise ValueError(f"ForceActions forces a continuous action by its limits, so give {actions} finite bounds.")
         return spaces.Dict(low=actions, high=actions)
     nvec = Grid.of(actions).nvec
     is_ambiguous = sum(nvec) == math.prod(nvec) and not isinstance(actions, spaces.MultiBinary)  # axes, or tuples?

@@ -12,7 +12,6 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.columns import Columns
 from torch import Tensor
 
-from actiondist import MaskedCategorical
 from actiondist_gym import Decoder
 from actiondist_rllib._compat import REPLAYS_NESTED_OBSERVATIONS
 from actiondist_rllib.new_stack._module import LIVE, Batch, DecodingModule, LaggingDecoder, whole_observation
@@ -91,10 +90,12 @@ def _masked(decoder: Decoder, output: Batch, inner: Batch) -> Batch:
 def _act(module: QModule, batch: Batch, epsilon: float) -> Batch:
     output = module.compute_q_values({**batch, _ACTING: True})
     q, table = output[QF_PREDS], module.decoder.table
-    policy = table.policy(q, epsilon)  # RLlib's own would take a Q-value of 0 for illegal
-    module._actiondist.count(batch, MaskedCategorical, policy.logits)
+    if LIVE in batch:  # so it is an env runner that acts
+        module.decoder.meter.add_q_values(q.flatten(0, -2), epsilon, live=batch[LIVE].flatten())
+    # RLlib's own exploration would take a Q-value of 0 for illegal.
+    actions = table.policy(q, epsilon).sample() if epsilon else table.action(q.argmax(-1))
     state = {Columns.STATE_OUT: output[Columns.STATE_OUT]} if Columns.STATE_OUT in output else {}
-    return {Columns.ACTIONS: policy.sample() if epsilon else table.action(q.argmax(-1)), **state}
+    return {Columns.ACTIONS: actions, **state}
 
 
 def with_indices(learner: Any, module_id: str, batch: Batch) -> Batch:

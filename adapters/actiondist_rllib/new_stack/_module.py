@@ -68,11 +68,6 @@ class Wiring:
             features = features.unflatten(-1, shape)
         return _Unfiltered({**batch, Columns.OBS: features, FULL_OBS: obs[RAW]})
 
-    def count(self, batch: Batch, policy_of: Callable[[Tensor], Any], logits: Tensor) -> None:
-        """For the metrics, if it is an env runner that is acting."""
-        if (live := batch.get(LIVE)) is not None:
-            self.decoder.meter.add(policy_of, logits.flatten(0, -2), live=torch.as_tensor(live).bool().flatten())
-
 
 class _Unfiltered(dict[str, Any]):
     """A batch that warns a module which goes round the filter."""
@@ -213,8 +208,9 @@ class PolicyModule(DecodingModule):
 @torch.no_grad()
 def _act(module: PolicyModule, forward: Callable[..., Batch], batch: Batch, kwargs: Batch, greedy: bool) -> Batch:
     output = _decode(module, forward, batch, kwargs, live=batch.get(LIVE), greedy=greedy)
-    if FULL_OBS not in batch:
-        module._actiondist.count(batch, module.decoder.distribution, output[Columns.ACTION_DIST_INPUTS])
+    if FULL_OBS not in batch and LIVE in batch:  # so it is an env runner that acts
+        decoder, logits = module.decoder, output[Columns.ACTION_DIST_INPUTS]
+        decoder.meter.add(decoder.distribution, logits.flatten(0, -2), live=batch[LIVE].flatten())
     return output
 
 

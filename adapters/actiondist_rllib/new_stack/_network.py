@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ class ModuleNetwork(Network):
             self._take_connectors(pipeline, agent)
         elif self.module._actiondist.is_split:
             raise ValueError(f"{path} lacks the filter that this module needs. Pass the whole algorithm's checkpoint.")
+        elif checkpoint is None:
+            warnings.warn(
+                f"{path} holds a module alone. If it was trained behind connectors, pass the algorithm's checkpoint.",
+                stacklevel=3,
+            )
         after = _pipeline(ModuleToEnvPipeline, checkpoint, "module_to_env")
         for each in after.connectors if after is not None else ():
             if not isinstance(each, ClipContinuous) and not type(each).__module__.startswith("ray.rllib.connectors"):
@@ -64,7 +70,7 @@ class ModuleNetwork(Network):
             self.observation_space = pipeline.input_observation_space
         if self._connectors and any(type(each).__name__ == "AgentToModuleMapping" for each in pipeline.connectors):
             agents = list(self.observation_space)
-            self._agent = agent if agent is not None else agents[0] if len(agents) == 1 else self._policy_id
+            self._agent = agent if agent is not None else agents[0] if len(agents) == 1 else None
             if self._agent not in agents:
                 raise ValueError(f"The connectors work agent by agent, so agent_id must be one of {agents}.")
             self.observation_space = self.observation_space[self._agent]
@@ -97,14 +103,17 @@ class ModuleNetwork(Network):
         if not self._others():
             return super().prepare(obs, rows, memory)
         episodes, batch = self._episodes(unbatch(obs), memory), dict[str, Any]()
+        for episode in episodes:
+            episode.get_rewards = episode.get_return = _refuse_rewards
         for each in self._connectors:
             batch = each(rl_module=self.module, batch=batch, episodes=episodes, explore=False, shared_data={})
+        for episode in episodes:
+            del episode.get_rewards, episode.get_return
         if Columns.OBS in batch:  # stacked frames
             latest = [items[-1] for items in batch[Columns.OBS].values()]
         else:
             latest = [episode.get_observations(-1) for episode in episodes]
-        is_plain = all(hasattr(each, "preprocess") or isinstance(each, MeanStdFilter) for each in self._connectors)
-        return tree.map_structure(torch.as_tensor, stack(latest)), None if is_plain else episodes
+        return tree.map_structure(torch.as_tensor, stack(latest)), episodes
 
     def _episodes(self, rows: list[Any], memory: Memory) -> list[SingleAgentEpisode]:
         """New ones, so that a look at the scores leaves no trace."""
@@ -119,10 +128,16 @@ class ModuleNetwork(Network):
             for episode, obs, action in zip(episodes, rows, actions, strict=True):
                 episode.observation_space = None
                 episode.add_env_step(obs, action, 0.0)
-        for episode in episodes if self._agent is not None else ():
-            episode.agent_id, episode.module_id = self._agent, self._policy_id
-            episode.multi_agent_episode_id = episode.id_
+        for episode in episodes:
+            episode.observation_space = self.observation_space  # which gives the first frames their zeros
+            if self._agent is not None:
+                episode.agent_id, episode.module_id = self._agent, self._policy_id
+                episode.multi_agent_episode_id = episode.id_
         return episodes
+
+
+def _refuse_rewards(*args: Any, **kwargs: Any) -> None:
+    raise needs_more("a connector that reads rewards")
 
 
 def _pipeline(kind: Any, checkpoint: Path | None, stage: str) -> Any:

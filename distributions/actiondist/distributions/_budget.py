@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 
 from actiondist._checks import NoLegalAction, check_actions, first_true, name_row
-from actiondist._tensors import Action, Sizes, as_tensor, brief, can_check, constant, is_eager, widest_float
+from actiondist._tensors import Action, Sizes, as_tensor, brief, can_check, constant, is_eager, is_plain, widest_float
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import layout_for
 from actiondist.distributions._softmax import cut_gradient_at_illegal, has_tangents
-from actiondist.distributions._totals import Chain, Limits, Tree, tree_pays
+from actiondist.distributions._totals import Chain, Few, Limits, Tree, tree_pays
+
+_FEW_AXES, _FEW_UNITS = 64, 200  # beyond these, merging axes in a tree beats a loop in NumPy
 
 
 class Budget(ActionDistribution):
@@ -28,7 +30,7 @@ class Budget(ActionDistribution):
     _scores: Tensor  # (rows, axes, values), with a maximum of 0 on each axis
     _costs: Tensor
     _limits: Limits
-    _engine: Chain | Tree
+    _engine: Chain | Tree | Few
     _kept_marginals: Tensor | None
 
     def __init__(self, logits: Tensor, nvec: Sizes, limit: int, is_subset: bool = False, check: bool = True) -> None:
@@ -41,7 +43,7 @@ class Budget(ActionDistribution):
         self._scores = scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
         low, high = limits.long().unbind(-1)
         self._limits, self._kept_marginals = Limits(low, high, limit), None
-        self._engine = self._quickest()
+        self._engine = self._few() or self._quickest()
         if check and isinstance(self._engine, Chain) and can_check(logits) and not self.is_possible().all():
             row = first_true(~self.is_possible())
             raise nothing_fits(row, *logits[tuple(row)][-2:].tolist())
@@ -51,7 +53,7 @@ class Budget(ActionDistribution):
 
     def is_sound(self) -> bool:
         """Whether something fits in every row, and no score is NaN."""
-        return isinstance(self._engine, Tree) or bool(self._engine.is_possible.all() & ~self._scores.isnan().any())
+        return not isinstance(self._engine, Chain) or bool(self._engine.is_possible.all() & ~self._scores.isnan().any())
 
     def is_possible(self) -> Tensor:
         engine = self._engine
@@ -77,6 +79,8 @@ class Budget(ActionDistribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self._batch_shape + self._event_shape
+        if isinstance(self._engine, Few) and not sample_shape and is_eager(self._scores):
+            return self._engine.draw().view(shape)
         return self._usable_engine().draw(math.prod(sample_shape)).reshape(shape)
 
     def log_prob(self, value: Action) -> Tensor:
@@ -110,6 +114,13 @@ class Budget(ActionDistribution):
     def _chain(self, scores: Tensor, best: bool = False) -> Chain:
         return Chain(scores, self._costs, self._limits, best)
 
+    def _few(self) -> Few | None:
+        rows, axes, _ = (scores := self._scores).shape
+        if is_plain(scores) and rows == 1 and axes <= _FEW_AXES and not (scores.requires_grad or has_tangents()):
+            engine = Few(scores, self._costs, self._limits) if self.limit <= _FEW_UNITS else None
+            return engine if engine and engine.is_sound else None
+        return None
+
     def _quickest(self) -> Chain | Tree:
         scores = self._scores
         if is_eager(scores) and not has_tangents() and scores.dtype == torch.float64 and len(scores):
@@ -123,6 +134,8 @@ class Budget(ActionDistribution):
 
     def _usable_engine(self) -> Chain | Tree:
         """A distribution that was built eagerly may yet be used under vmap, or in a compiled loss."""
+        if isinstance(self._engine, Few):
+            return self._quickest()
         return self._engine if isinstance(self._engine, Chain) or is_eager(self._scores) else self._chain(self._scores)
 
     def _marginals(self) -> Tensor:

@@ -30,11 +30,18 @@ from actiondist._tensors import (
 from actiondist.distributions import _steering
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import Layout
-from actiondist.distributions._softmax import Softmax, axis_softmaxes
+from actiondist.distributions._masking import axis_softmaxes
+from actiondist.distributions._softmax import Softmax
+from actiondist.distributions._sparse import SparseSoftmax
 from actiondist.masks._forms import MaskForm, needs_reading
+from actiondist.masks._legal_indices import LegalIndices
 
 _Self = TypeVar("_Self", bound="DiscreteDistribution")
 _NO_SHAPE = torch.Size()
+
+
+def _version(action: Tensor) -> int:
+    return 0 if action.is_inference() else action._version
 
 
 def _total(values: Iterable[Tensor]) -> Tensor:
@@ -49,17 +56,27 @@ class DiscreteDistribution(ActionDistribution):
     _sizes: Sizes
     _layout: Layout | None
     _blocks: list[Softmax]
+    _drawn: (
+        tuple[Tensor, int, Tensor | None] | None
+    )  # the last sample, which needs no check; its version; its sparse place
 
     def _arguments(self) -> dict[str, Any]:
         sizes = {"nvec": self.nvec} if self._event_shape else {}
         return {"logits": self.logits, **sizes, "validate_args": self._validate_args}
 
     def _setup(
-        self, logits: Tensor, mask: Tensor | None, sizes: Sizes, event: torch.Size, on_empty: OnEmpty, check: bool
+        self,
+        logits: Tensor,
+        mask: Mask,
+        sizes: Sizes,
+        event: torch.Size,
+        on_empty: OnEmpty,
+        check: bool,
+        dense: bool = False,
     ) -> None:
-        self._sizes = sizes
+        self._sizes, self._drawn = sizes, None
         self._batch_shape, self._layout, self._blocks = axis_softmaxes(
-            logits, mask, sizes, as_on_empty(on_empty), check
+            logits, mask, sizes, as_on_empty(on_empty), check, dense
         )
         # Not Distribution.__init__: it would consult torch's global validation switch.
         self._event_shape, self._validate_args = event, check
@@ -67,12 +84,12 @@ class DiscreteDistribution(ActionDistribution):
     @property
     def logits(self) -> Tensor:
         """Normalised log-probabilities, shaped like the input, -inf where illegal."""
-        return self._per_slot(Softmax.logits)
+        return self._per_slot(lambda block: block.logits())
 
     @property
     def probs(self) -> Tensor:
         """Probabilities, shaped like the input, 0 where illegal."""
-        return self._per_slot(Softmax.probs)
+        return self._per_slot(lambda block: block.probs())
 
     @property
     def mode(self) -> Tensor:
@@ -87,7 +104,14 @@ class DiscreteDistribution(ActionDistribution):
 
     def sample(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:
         """Draws legal actions, shaped `sample_shape + batch_shape + event_shape`."""
-        return self._action([block.sample(sample_shape) for block in self._blocks])
+        if isinstance(first := self._blocks[0], SparseSoftmax):
+            choice, place = first.draw(sample_shape)
+            action = self._action([choice])
+        else:
+            action, place = self._action([block.sample(sample_shape) for block in self._blocks]), None
+        if not torch.compiler.is_dynamo_compiling():
+            self._drawn = action, _version(action), place
+        return action
 
     def log_prob(self, value: Action) -> Tensor:
         """The log-probability of whole actions; exactly -inf for an illegal one."""
@@ -97,8 +121,14 @@ class DiscreteDistribution(ActionDistribution):
             actions, batch = self._broadcast(actions)
             if batch != self._batch_shape:
                 return self.expand(batch).log_prob(actions)
-        # On a CPU, gather finds an action out of range at no cost, unless it is part of a joint index.
-        if not blocks[0].tuned or self._is_joint or actions.is_floating_point():
+        drawn = None if torch.compiler.is_dynamo_compiling() else self._drawn
+        is_ours = drawn is not None and drawn[0] is actions and drawn[1] == _version(actions)
+        if is_ours and drawn and drawn[2] is not None and not actions.is_inference():
+            return Softmax.log_prob(blocks[0], drawn[2])
+        # On a CPU, an action out of range shows at no cost, unless it is part of a joint index: gather raises, or it
+        # lands in padding or on no slot.
+        shows = blocks[0].tuned and not self._is_joint and not actions.is_floating_point()
+        if not (is_ours or shows):
             self._check_range(actions)
         choices = self._choices(actions if actions.dtype == torch.long else actions.long())
         try:
@@ -109,8 +139,9 @@ class DiscreteDistribution(ActionDistribution):
         except RuntimeError:
             self._check_range(actions)
             raise
-        if layout and layout.padded and blocks[0].tuned and can_check(logp) and not math.isfinite(logp.detach().sum()):
-            self._check_range(actions)  # it may have landed in padding
+        has_gaps = layout.padded if layout else isinstance(blocks[0], SparseSoftmax)
+        if shows and has_gaps and not is_ours and can_check(logp) and not math.isfinite(logp.detach().sum()):
+            self._check_range(actions)
         return logp
 
     def entropy(self) -> Tensor:
@@ -165,9 +196,9 @@ class DiscreteDistribution(ActionDistribution):
     def _log_count(self) -> Tensor:
         return _total(map(Softmax.log_count, self._blocks))
 
-    def _with_logits(self: _Self, logits: Tensor) -> _Self:
+    def _with_logits(self: _Self, logits: Tensor, dense: bool = False) -> _Self:
         other = self.__copy__()
-        other._setup(logits, None, self._sizes, self._event_shape, "raise", False)
+        other._setup(logits, None, self._sizes, self._event_shape, "raise", False, dense)
         other._validate_args = self._validate_args
         return other
 
@@ -200,7 +231,7 @@ class MaskedCategorical(DiscreteDistribution):
 
     Args:
         logits: Unnormalised log-probabilities `(..., n)`. -inf means illegal.
-        mask: True or 1 where legal. It broadcasts over the batch dimensions.
+        mask: True or 1 where legal. It broadcasts over the batch dimensions. Or `LegalIndices`.
         on_empty: What a row with nothing legal does: `"raise"`, or become `"uniform"` with zero
             gradient, which suits padding and final observations.
         validate_args: False skips the checks on values. They are on otherwise, whatever torch's
@@ -219,7 +250,7 @@ class MaskedCategorical(DiscreteDistribution):
         logits, check = as_scores(logits), validate_args is not False
         shape = logits.shape
         self.nvec = (shape[-1],)
-        if needs_reading(mask, logits):
+        if needs_reading(mask, logits) and not isinstance(mask, LegalIndices):
             mask = MaskForm("choice", self.nvec).read(mask, shape[:-1], logits.device, check)
         self._setup(logits, mask, self.nvec, _NO_SHAPE, on_empty, check)
 
@@ -275,7 +306,7 @@ class JointCategorical(DiscreteDistribution):
     Args:
         logits: A logit per tuple in row-major order, `(..., prod(nvec))`.
         nvec: The number of values on each axis.
-        mask: Flat like the logits, or shaped `(..., *nvec)`.
+        mask: Flat like the logits, shaped `(..., *nvec)`, or `LegalIndices`.
         on_empty: As for `MaskedCategorical`.
         validate_args: As for `MaskedCategorical`.
 
@@ -298,7 +329,7 @@ class JointCategorical(DiscreteDistribution):
         self.nvec, check = as_sizes(nvec), validate_args is not False
         tuples = math.prod(self.nvec)
         logits = as_scores(logits, tuples)
-        if needs_reading(mask, logits):
+        if needs_reading(mask, logits) and not isinstance(mask, LegalIndices):
             mask = MaskForm("tuples", self.nvec).read(mask, logits.shape[:-1], logits.device, check)
         self._setup(logits, mask, (tuples,), torch.Size([len(self.nvec)]), on_empty, check)
 
@@ -330,8 +361,8 @@ def _kl(p: DiscreteDistribution, q: DiscreteDistribution) -> Tensor:
             f"KL needs the same actions and batches that broadcast, but p has sizes {brief(p.nvec)} and batch "
             f"{tuple(p.batch_shape)}, and q has sizes {brief(q.nvec)} and batch {tuple(q.batch_shape)}."
         )
-    if p.batch_shape != q.batch_shape or p._blocks[0].tuned != q._blocks[0].tuned:
-        p, q = p.expand(batch), q.expand(batch)  # which lays both out alike
+    if p.batch_shape != q.batch_shape or not p._blocks[0].is_like(q._blocks[0]):
+        p, q = (each._with_logits(each.logits.expand(*batch, -1), dense=True) for each in (p, q))  # laid out alike
     return _total(map(Softmax.kl, p._blocks, q._blocks))
 
 

@@ -16,6 +16,7 @@ Groups = tuple[tuple[int, ...], ...]
 
 # One more block costs a dozen torch calls, which is about the price of this many slots.
 _BLOCK_COST = 6000
+_FEW = 2048  # elements
 
 
 def _index(runs: Sequence[tuple[int, int]], total: int, device: torch.device) -> Tensor | None:
@@ -73,6 +74,9 @@ class Layout:
     def split(self, flat: Tensor) -> list[Tensor]:
         if self._is_view:
             return [torch.unflatten(flat, -1, self._shapes[0])]
+        if len(self._shapes) == 1 and is_eager(flat) and flat.numel() <= _FEW:  # the same, in the fewest calls
+            (index, _), padding = self._stretches[0], self._paddings[0]
+            return [flat.index_select(-1, index).view(*flat.shape[:-1], *self._shapes[0]).add_(padding)]  # type: ignore[arg-type]
         pieces: list[Tensor] = []
         for stretch, (index, widths) in zip(_split(flat, self._stretch_widths), self._stretches, strict=True):
             pieces += _split(_take(stretch, index), widths)

@@ -1,4 +1,4 @@
-"""The masked softmax behind every discrete distribution. All the tuning is here and in `_layout`.
+"""The masked softmax behind every discrete distribution. Its tuning is here, in `_masking` and in `_layout`.
 
 On a CPU, five facts shape this code:
 
@@ -9,7 +9,8 @@ On a CPU, five facts shape this code:
 - Reductions over a short last dimension are not vectorised; over a leading dimension they are.
 - A large temporary costs more to allocate than to fill, and autograd makes many.
 
-For small inputs only the number of calls matters, Python's included.
+For small inputs only the number of calls matters, Python's included. On other
+ devices it is the number of operations and waits at any size.
 """
 
 from __future__ import annotations
@@ -22,16 +23,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from actiondist._checks import check_logits, check_not_empty
-from actiondist._tensors import OnEmpty, Sizes, can_check, in_func_transform, is_eager, widest_float
-from actiondist.distributions._layout import Layout, cached_layout, layout_for, slots
+from actiondist._tensors import in_func_transform, is_eager, widest_float
 
 _SMALL = 2048  # elements; below this, a torch call costs more than its arithmetic
 _HUGE = 32768  # elements; above this, saving passes over them pays for a backward pass in Python
 _SHORT = 16  # float32 lanes in the widest vector register
 _UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
-# As tensors, because torch would wrap and convert a Python number anew on each call.
-_NEG_INF, _ONE_BYTE = torch.tensor(-math.inf, device="cpu"), torch.tensor(1, dtype=torch.uint8, device="cpu")
 _LOG2_E = math.log2(math.e)
 
 
@@ -45,48 +42,8 @@ def _is_tunable(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_eager(tensor) and not has_tangents()
 
 
-def _mask_quickly(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Right unless an illegal slot holds NaN or +inf, which comes out as NaN."""
-    if mask is None:
-        return scores
-    if scores.numel() <= _SMALL:
-        # The backward pass reads the mask, and by then an environment may have written the next one over it.
-        return torch.where(mask.clone() if scores.requires_grad else mask, scores, _NEG_INF)
-    # As bytes, legal minus 1 is 0 and illegal minus 1 is 255, whose product with alpha overflows to -inf.
-    illegal = mask.view(torch.uint8).clamp_max(1).sub_(_ONE_BYTE)  # any byte but 0 is true
-    return torch.add(scores, illegal, alpha=torch.finfo(scores.dtype).min)
-
-
 def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
     return torch.threshold(logits, -math.inf, -math.inf) if logits.requires_grad else logits
-
-
-def final_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
-    """The scores with -inf where illegal."""
-    if _is_tunable(scores):
-        logits = _mask_quickly(scores, mask)
-        if math.isfinite(axis_maxima(logits, sizes).sum()):
-            return logits.clone() if logits is scores else cut_gradient_at_illegal(logits)
-
-    logits = scores if mask is None else torch.where(mask.clone(), scores, -math.inf)
-    check = check and can_check(logits)
-    if not check and on_empty == "raise":
-        return logits
-    maxima = axis_maxima(logits, sizes)
-    empty = maxima == -math.inf
-    if check and not maxima.isfinite().all():
-        check_logits(logits, sizes)
-        if on_empty == "raise":
-            check_not_empty(empty)
-    return logits.masked_fill(empty if len(sizes) == 1 else empty[..., slots(sizes, logits)[0]], 0.0)
-
-
-def axis_maxima(logits: Tensor, sizes: Sizes) -> Tensor:
-    logits = logits.detach()
-    if len(sizes) == 1:
-        return logits.amax(-1, keepdim=True)
-    layout = layout_for(logits, sizes)
-    return layout.join_axes([block.amax(-1) for block in layout.split(logits)])
 
 
 class Softmax:
@@ -98,14 +55,11 @@ class Softmax:
 
     def __init__(self, logits: Tensor, stacked: bool, tuned: bool) -> None:
         size = logits.numel() if tuned else 0
-        self.tuned, self.large, self.dim = tuned, size > _SMALL, -1
+        self.tuned, self.tiny, self.large, self.dim = tuned, size <= _SMALL // 8, size > _SMALL, -1
         if size > _SMALL // 4 and logits.shape[-1] < _SHORT:
             self.dim = -logits.dim()
             logits = logits.movedim(-1, 0)
         self.logp = logp = logits.log_softmax(self.dim)
-        # NaN, +inf or an empty row each turn a whole softmax to NaN, so one slot tells.
-        witness = logp.detach().select(self.dim, 0) if self.large else logp
-        self.is_sound = not tuned or torch.equal(witness, witness)
         self._stacked, self._summed = stacked, (self.dim, -2 if self.dim == -1 else -1) if stacked else self.dim
         self._shortcut = logits if size > _HUGE and logp.requires_grad else None
         self._probs: Tensor | None = None
@@ -133,9 +87,12 @@ class Softmax:
     def sample(self, shape: Sequence[int]) -> Tensor:
         logp = self.logp
         if not self.tuned or in_func_transform():
-            # Gumbel-max: a parallel cumulative sum may step by a rounding error at an illegal slot.
+            # A race of exponential clocks: a parallel cumulative sum may step by a rounding error at an illegal slot.
             uniform = torch.rand((*shape, *logp.shape), dtype=widest_float(logp), device=logp.device)
-            return (logp - uniform.clamp_min(1e-37).log().neg().log()).argmax(self.dim)
+            return (uniform.clamp_min(1e-37).log() / logp.detach().exp()).argmax(self.dim)
+        if self.tiny and not shape:  # the same race, which takes the fewest calls
+            clocks = torch.empty_like(logp, dtype=torch.float64).uniform_(1e-300, 1.0).log_()
+            return clocks.div_((logp.detach() if logp.requires_grad else logp).exp()).argmax(-1)
         # Inverse CDF. The sum is flat across an illegal slot, so no point can land there.
         p = self.weights() if self.large else logp.softmax(self.dim)
         cdf = (p.detach() if p.requires_grad else p).cumsum(self.dim, dtype=torch.float64)
@@ -187,6 +144,10 @@ class Softmax:
         forbidden = (logq.isneginf() & ~logp.isneginf()).any(dim)
         return self._total(kl.masked_fill(forbidden, math.inf))
 
+    def is_like(self, other: Softmax) -> bool:
+        """Whether the two have the same slot in each place."""
+        return type(self) is type(other) and self.tuned == other.tuned
+
     def _takes_shortcut(self) -> bool:
         """A distribution that was built eagerly may yet be used under vmap, or in a compiled loss."""
         return self._shortcut is not None and is_eager(self.logp) and torch.is_grad_enabled()
@@ -235,23 +196,3 @@ class _Entropy(torch.autograd.Function):
 
 _log_prob: Callable[..., Tensor] = _LogProb.apply
 _entropy: Callable[..., Tensor] = _Entropy.apply
-
-
-def axis_softmaxes(
-    scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool
-) -> tuple[torch.Size, Layout | None, list[Softmax]]:
-    """A masked softmax for each axis of a flat row: the batch shape, the layout and its blocks."""
-    tuned = _is_tunable(scores)
-    logits = _mask_quickly(scores, mask) if tuned else final_logits(scores, mask, sizes, on_empty, check)
-    if logits is scores and scores.requires_grad and (len(sizes) > 1 or (tuned and scores.numel() > _HUGE)):
-        logits = scores.clone()  # a gather and the shortcut both keep it, and the caller may yet edit theirs
-    layout = (cached_layout if tuned else layout_for)(logits, sizes) if len(sizes) > 1 else None
-    blocks = []
-    for piece in layout.split(logits) if layout else (logits,):
-        blocks.append(Softmax(piece, layout is not None, tuned))
-        if not blocks[-1].is_sound:  # raise, or repair what may be repaired
-            logits = final_logits(scores, mask, sizes, on_empty, check)
-            pieces = layout.split(logits) if layout else (logits,)
-            blocks = [Softmax(piece, layout is not None, tuned) for piece in pieces]
-            break
-    return logits.shape[:-1], layout, blocks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
+import numbers
 from typing import Any
 
 import torch
@@ -15,15 +15,15 @@ _ROUNDING = 1e-6  # so that 0.5 and 0.3 reach p = 0.8, although they came throug
 
 
 def top_k(logp: Tensor, k: int) -> Tensor:
-    if not hasattr(k, "__index__") or operator.index(k) < 1:
-        raise ValueError(f"k must be a whole number, 1 or more, not {k!r}. For a share of the mass, use top_p.")
-    best = _ranked(logp)[1][..., : operator.index(k)]
+    if not isinstance(k, numbers.Integral) or k < 1:
+        raise ValueError(f"k must be one whole number, 1 or more, not {k!r}. For a share of the mass, use top_p.")
+    best = _ranked(logp)[1][..., : int(k)]
     return torch.full_like(logp, -math.inf).scatter(-1, best, logp.gather(-1, best))
 
 
 def top_p(logp: Tensor, p: float) -> Tensor:
-    if not 0 < p <= 1:
-        raise ValueError(f"p must be above 0 and at most 1, not {p!r}. For a number of actions, use top_k.")
+    if not isinstance(p, numbers.Real) or not 0 < float(p) <= 1:
+        raise ValueError(f"p must be one number, above 0 and at most 1, not {p!r}. For a number of actions, use top_k.")
     if p == 1:
         return logp
     ranked, order = _ranked(logp)

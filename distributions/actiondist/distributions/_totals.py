@@ -1,7 +1,8 @@
 """The dynamic programme behind a budget: independent axes, conditioned on the total of their costs.
 
-Both engines take `scores` and `costs` shaped `(rows, axes, values)`.
-`Chain` goes axis by axis in log space, and always works. `Tree` is the quick one.
+The engines take `scores` and `costs` shaped `(rows, axes, values)`.
+`Chain` goes axis by axis in log space, and always works. `Tree` is the quick one, and `Few` the one for acting on
+a single small row.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -135,6 +137,30 @@ class Tree:
         _, axes, rows = self._costs.shape
         choices = _choose(each_draw(self._chances) * (each_draw(self._costs) == spent[:axes]))
         return choices.T.reshape(count, rows, axes)
+
+
+class Few:
+    """One row with no gradient, axis by axis in NumPy, whose calls cost far less. It gives no marginals."""
+
+    def __init__(self, scores: Tensor, costs: Tensor, limits: Limits) -> None:
+        self._weights, self._costs, limit = np.exp(scores.numpy()[0]), costs.numpy()[0], limits.highest
+        finish = np.zeros(2 * limit + 2)  # by what is spent, the weight of all the ways to finish
+        finish[max(int(limits.low), 0) : max(min(int(limits.high), limit) + 1, 0)] = 1.0
+        self._finishes = []
+        for weights, cost in zip(self._weights[::-1], self._costs[::-1], strict=True):
+            self._finishes.append(finish)
+            finish = np.zeros(2 * limit + 2)
+            finish[: limit + 1] = np.correlate(self._finishes[-1], np.bincount(cost, weights, limit + 2))
+        self.is_sound = math.exp(_MIN_LOG_CHANCE) < finish[0] < math.inf
+        self.log_total = scores.new_full((1,), math.log(finish[0]) if self.is_sound else 0.0)
+
+    def draw(self) -> Tensor:
+        spent, choices, points = 0, [], torch.rand(len(self._costs), dtype=torch.float64, device="cpu").tolist()
+        for weights, cost, finish, point in zip(self._weights, self._costs, self._finishes[::-1], points, strict=True):
+            running = (weights * finish[spent:][cost]).cumsum()
+            choices.append(running.searchsorted(point * running[-1], "right"))
+            spent += cost[choices[-1]]
+        return torch.from_numpy(np.array(choices))
 
 
 def _counting(length: int, like: Tensor, dims: int, backwards: bool = False) -> Tensor:

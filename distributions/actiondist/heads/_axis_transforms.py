@@ -70,7 +70,7 @@ def _has_row_per_axis(chain: list[Transform], axes: int) -> bool:
 class AxisTransforms(Stored, nn.Module):
     """Runs a chain of transforms on each axis. Axes of one size with one chain go through it together."""
 
-    _per_axis: list[bool]
+    _per_axis: list[bool]  # whether a group's axes stay where they are, and do not go first
 
     def __init__(self, transforms: Transforms, sizes: Sizes) -> None:
         super().__init__()
@@ -91,7 +91,10 @@ class AxisTransforms(Stored, nn.Module):
         self.sizes = sizes
         self.groups = tuple(tuple(axes) for axes in groups.values())
         self.chains = tuple(chain for _, chain in groups)
-        self._per_axis = [_has_row_per_axis(chains[axes[0]], len(axes)) for axes in self.groups]
+        self._per_axis = [
+            _has_row_per_axis(chains[axes[0]], len(axes)) or all(type(step) is Ordinal for step in chains[axes[0]])
+            for axes in self.groups
+        ]
 
     def _arguments(self) -> dict[str, Any]:
         return {"transforms": self.as_given(), "sizes": self.sizes}
@@ -105,14 +108,18 @@ class AxisTransforms(Stored, nn.Module):
 
     def wants_float64(self) -> bool:
         """Whether there is a running sum, and nothing that might not take float64."""
-        kinds = [type(step) for step in self.steps]
+        kinds = [type(step) for step in self.steps] if any(self.chains) else []
         return Ordinal in kinds and all(kind in _BUILT_IN for kind in kinds)
 
     def forward(self, scores: Tensor) -> Tensor:
-        if not len(self.steps):
+        if not any(self.chains):
             return scores
         if len(self.sizes) == 1:
             return self._run(self.chains[0], scores)
+        if self._per_axis == [True] and not scores.requires_grad:  # the same, in the fewest calls
+            return self._run(
+                self.chains[0], scores.reshape(*scores.shape[:-1], len(self.sizes), self.sizes[0])
+            ).flatten(-2)
         layout = layout_for(scores, self.sizes, self.groups)
         scores = scores.clone() if scores.requires_grad else scores  # a gather keeps it, and the caller may edit it
         # The axes go first, so that a value per batch row still broadcasts as it would for one axis.
@@ -123,8 +130,9 @@ class AxisTransforms(Stored, nn.Module):
         return layout.join(blocks)
 
     def _run(self, chain: tuple[int, ...], scores: Tensor) -> Tensor:
+        steps = list(self.steps)
         for position in chain:
-            step = self.steps[position]
+            step = steps[position]
             result = step(scores if type(step) in _BUILT_IN else scores.clone())  # it may write in place
             if not isinstance(result, Tensor) or result.shape != scores.shape:
                 got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)
@@ -132,5 +140,5 @@ class AxisTransforms(Stored, nn.Module):
                     f"The transform {getattr(step, 'function', step)!r} must return scores of the shape it "
                     f"was given, {tuple(scores.shape)}, but it returned {got}."
                 )
-            scores = result.to(scores.dtype)
+            scores = result if result.dtype == scores.dtype else result.to(scores.dtype)
         return scores

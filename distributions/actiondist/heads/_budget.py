@@ -113,7 +113,7 @@ class LimitedHead(Stored, Head):
             return None
         mask = mask if isinstance(mask, Mapping) else {"legal": mask}
         read = read_totals(mask, self._form, params)
-        if self._form.bits and "legal" in read and shape_of(mask["legal"])[-1:] == self._form.grid:
+        if self._form.bits and "legal" in read and shape_of(mask["legal"])[-1:] in (self._form.grid, ()):
             read["legal"] = read["legal"][..., 1::2]  # still a flag per item, so that zeros stay zeros
         return read
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actiondist._tensors import OnEmpty, Sizes, as_sizes, constant
+from actiondist._tensors import Mask, OnEmpty, Sizes, as_sizes, constant
 from actiondist.distributions._categorical import MaskedCategorical, MultiCategorical
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms
 from actiondist.heads._discrete import DiscreteHead
@@ -31,7 +31,7 @@ class IndependentHead(DiscreteHead):
         form = MaskForm("choice" if scalar else "axes", nvec)
         super().__init__(form, param_size, AxisTransforms(transforms, nvec), on_empty, validate_args)
 
-    def _distribution(self, logits: Tensor, mask: Tensor | None) -> MaskedCategorical | MultiCategorical:
+    def _distribution(self, logits: Tensor, mask: Mask) -> MaskedCategorical | MultiCategorical:
         if self._scalar:
             return MaskedCategorical(logits, mask, on_empty=self._on_empty, validate_args=self._validate)
         return MultiCategorical(logits, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)

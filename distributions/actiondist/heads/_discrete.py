@@ -25,11 +25,12 @@ from actiondist._tensors import (
     can_check,
     widest_float,
 )
-from actiondist.distributions._softmax import axis_maxima, final_logits
+from actiondist.distributions._masking import axis_maxima, final_logits
 from actiondist.heads._axis_transforms import AxisTransforms
 from actiondist.heads._head import Head
 from actiondist.masks._flags import as_flags
-from actiondist.masks._forms import Declared, MaskForm
+from actiondist.masks._forms import Declared, MaskForm, needs_reading
+from actiondist.masks._legal_indices import LegalIndices
 
 
 class DiscreteHead(Stored, Head):
@@ -60,6 +61,8 @@ class DiscreteHead(Stored, Head):
         if self._overrides(DiscreteHead, "logits", "distribution"):
             return super().forward(params, mask)
         params = as_scores(params, self.param_size, "params")
+        if isinstance(mask, LegalIndices) and self._takes_indices():
+            return self._distribution(self._scores(params, None), mask)
         scores, mask = self._scores_and_mask(params, mask)
         if scores.dtype != params.dtype:
             return self._distribution(self._finish(scores, mask, params.dtype), None)
@@ -74,13 +77,15 @@ class DiscreteHead(Stored, Head):
         return self._distribution(as_scores(logits, sum(self._sizes)), None)
 
     def read_mask(self, mask: Mask, params: Tensor) -> Mask:
-        if mask is None:
-            return None
+        if mask is None or not needs_reading(mask, params, sum(self._sizes)):
+            return mask
         form = self._form if self._declared_mask is None else self._form._replace(declared=self._declared_mask)
         flags = form.read(mask, params.shape[:-1], params.device, self._validate)
         return for_each_row(flags, params)
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
+        if isinstance(mask, LegalIndices):
+            mask = self._form.read(mask, params.shape[:-1], params.device, check=False)
         scores, mask = self._scores_and_mask(as_scores(params, self.param_size, "params").detach(), mask)
         logits = scores if mask is None else torch.where(mask, scores, -math.inf)
         return axis_maxima(logits, self._sizes).isneginf().any(-1)
@@ -124,16 +129,19 @@ class DiscreteHead(Stored, Head):
         return torch.logical_and(mask, only | ~where)
 
     @abc.abstractmethod
-    def _distribution(self, logits: Tensor, mask: Tensor | None) -> Distribution: ...
+    def _distribution(self, logits: Tensor, mask: Mask) -> Distribution: ...
 
     @abc.abstractmethod
     def _only(self, action: Tensor) -> Tensor:
         """The flat mask that allows nothing but `action`, which is shaped `(..., axes)`."""
 
+    def _takes_indices(self) -> bool:
+        """Whether the scores need no mask, so that a list of legal actions can stay a list."""
+        return self._form.kind != "axes" and self.param_size == self._sizes[0] and not self.transforms.wants_float64()
+
     def _scores(self, params: Tensor, mask: Tensor | None) -> Tensor:
         """The logits before the mask. They may come in a wider dtype than `params`."""
-        scores: Tensor = self.transforms(params)
-        return scores
+        return self.transforms.forward(params)
 
     def _scores_and_mask(self, params: Tensor, mask: Mask) -> tuple[Tensor, Tensor | None]:
         mask = self.read_mask(mask, params)

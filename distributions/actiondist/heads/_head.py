@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actiondist._stored import Stored, StoredByName
+from actiondist._stored import PACKAGES, Stored, StoredByName
 from actiondist._tensors import Action, Mask
 from actiondist.distributions._foreign import complete
 from actiondist.masks._flags import as_values, map_tensors, shape_of
@@ -114,7 +114,7 @@ def as_head(candidate: Any) -> Head:
         raise TypeError(f"A head must be an instance with param_size, logits and distribution, unlike {candidate!r}.")
     if (
         isinstance(candidate, Stored)
-        and getattr(getattr(candidate, "forward", None), "__module__", "").split(".")[0] != "actiondist"
+        and getattr(getattr(candidate, "forward", None), "__module__", "").split(".")[0] not in PACKAGES
     ):
         warnings.warn(
             f"{type(candidate).__name__} overrides forward, which CompositeHead and RLlib never call. Override logits "

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from actiondist._tensors import OnEmpty, Sizes, as_sizes, widest_float
+from actiondist._tensors import Mask, OnEmpty, Sizes, as_sizes
 from actiondist.distributions._categorical import JointCategorical, ravel
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms, as_transforms, needs_axes
 from actiondist.heads._discrete import DiscreteHead
-from actiondist.masks._flags import over_tuples
+from actiondist.heads._factors import additive, sequential
 from actiondist.masks._forms import MaskForm
 
 Factorization = Literal["table", "additive", "sequential"]
@@ -81,31 +81,17 @@ class JointHead(DiscreteHead):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, factorization={self.factorization!r}"
 
-    def _distribution(self, logits: Tensor, mask: Tensor | None) -> JointCategorical:
+    def _distribution(self, logits: Tensor, mask: Mask) -> JointCategorical:
         return JointCategorical(logits, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)
 
     def _only(self, action: Tensor) -> Tensor:
         return torch.arange(self._sizes[0], device=action.device) == ravel(action, self.nvec).unsqueeze(-1)
 
+    def _takes_indices(self) -> bool:
+        return self.factorization == "table" and super()._takes_indices()
+
     def _scores(self, params: Tensor, mask: Tensor | None) -> Tensor:
-        scores: Tensor = self.transforms(params)
+        scores = super()._scores(params, mask)
         if self.factorization == "additive":
-            # In float32, a large score on one axis would swallow the differences on another.
-            return over_tuples(scores.to(widest_float(scores)), self.nvec, torch.add)
-        return _sequential(scores, self.nvec, mask) if self.factorization == "sequential" else scores
-
-
-def _sequential(scores: Tensor, sizes: Sizes, mask: Tensor | None) -> Tensor:
-    legal = over_tuples(scores != -math.inf, sizes, torch.logical_and)
-    if mask is not None:
-        legal = legal & mask
-    steps, completable = [], legal
-    for axis in reversed(scores.split(list(sizes), -1)):
-        options = completable.unflatten(-1, (-1, axis.shape[-1]))  # (..., prefixes, values)
-        completable = options.any(-1)
-        logits = torch.where(options, axis.unsqueeze(-2), -math.inf)
-        steps.append(torch.where(completable.unsqueeze(-1), logits, 0.0).log_softmax(-1))
-    table = steps.pop().flatten(-2)
-    while steps:
-        table = (table.unsqueeze(-1) + steps.pop()).flatten(-2)
-    return torch.where(legal, table, -math.inf)
+            return additive(scores, self.nvec)
+        return sequential(scores, self.nvec, mask) if self.factorization == "sequential" else scores

@@ -21,6 +21,7 @@ from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import Head, as_part, example_action, is_head, zero_params
 from actiondist.heads._padding import check_rows, live_logits
 from actiondist.masks._flags import as_flags, as_values, map_tensors
+from actiondist.masks._legal_indices import LegalIndices
 from actiondist.masks._limits import flags_in
 from actiondist.masks._tables import any_flag
 
@@ -88,6 +89,8 @@ class PerEntityHead(Stored, Head):
             return tuple([self.read_mask(part, params) for part in mask])
         if mask is None:
             return None
+        if isinstance(mask, LegalIndices):
+            return self.head.read_mask(mask, params.new_zeros(()).expand(*params.shape[:-1], self.n, 1))
         values, batch = as_values(mask, params.device), params.shape[:-1]
         for leading in (len(batch), 0):
             own = self._own_shape(values.shape[leading:])

@@ -11,8 +11,8 @@ from torch import Tensor
 from actiondist._checks import NoLegalAction, first_true, name_row
 from actiondist._stored import Stored
 from actiondist._tensors import Mask, as_scores, as_sizes, can_check
+from actiondist.distributions._masking import final_logits
 from actiondist.distributions._ranking import Ranking
-from actiondist.distributions._softmax import final_logits
 from actiondist.heads._discrete import for_each_row
 from actiondist.heads._head import Head
 from actiondist.masks._forms import MaskForm

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actiondist._stored import Stored
-from actiondist._tensors import as_scores, as_tensor, broadcast, can_check, widest_float
+from actiondist._tensors import as_scores, as_tensor, broadcast, can_check, is_plain, widest_float
 
 # RLlib's masking idiom marks an illegal action with -3.4e38 in place of -inf.
 _BANNED = -3e38
@@ -29,6 +29,14 @@ class Ordinal(Stored, nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         scores = as_scores(scores, name="scores")
+        if (
+            scores.dtype == torch.float32
+            and scores.numel()
+            and is_plain(scores)
+            and scores.detach().numpy().min() > _BANNED
+        ):
+            total = scores.cumsum(-1, dtype=torch.float64)  # the same as below, in half the calls
+            return total.sub_((total.detach() if total.requires_grad else total).amax(-1, keepdim=True)).float()
         banned = scores <= _BANNED
         total = scores.masked_fill(banned, 0.0).to(widest_float(scores)).cumsum(-1).masked_fill(banned, -math.inf)
         if total.dtype == scores.dtype:

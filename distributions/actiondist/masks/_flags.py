@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actiondist._tensors import Mask, Sizes, as_tensor, can_check
+from actiondist._tensors import Mask, Sizes, as_tensor, can_check, is_plain
+from actiondist.masks._legal_indices import LegalIndices
 
 
 def as_values(mask: Mask, device: torch.device | None = None, name: str = "mask") -> Tensor:
+    if isinstance(mask, LegalIndices):
+        raise ValueError("Only a head that makes one choice reads LegalIndices. Give this one flags.")
     try:
         return as_tensor(mask, device)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -26,12 +29,14 @@ def as_flags(mask: Mask, device: torch.device | None = None, check: bool = True,
     values = as_values(mask, device, name)
     if values.dtype == torch.bool:
         return values
+    if values.dtype in (torch.int8, torch.uint8) and is_plain(values) and values.numpy().view("u1").max(initial=0) < 2:
+        return values.view(torch.bool)  # as most environments give them
     flags = values.bool()
     if check and can_check(values) and not torch.equal(flags.to(values.dtype), values):
         raise ValueError(
             f"The {name} may hold only 0 and 1, but it holds {values[flags != values][0].item()}. The usual "
             "cause is an observation filter or normalisation that also changed the mask: exclude the mask "
-            "from it. For a list of legal indices, use mask_from_indices()."
+            "from it. For a list of legal indices, use LegalIndices or mask_from_indices()."
         )
     return flags
 
@@ -49,6 +54,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return {key: map_tensors(function, part) for key, part in value.items()}
     if isinstance(value, (tuple, list)):
         return tuple([map_tensors(function, part) for part in value])
+    if isinstance(value, LegalIndices):
+        return LegalIndices(indices) if isinstance(indices := function(value.indices), Tensor) else indices
     return function(value) if isinstance(value, Tensor) else value
 
 

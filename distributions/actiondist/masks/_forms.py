@@ -16,6 +16,7 @@ from torch import Tensor
 
 from actiondist._tensors import Mask, Sizes, brief, broadcast, can_check
 from actiondist.masks._flags import as_flags, as_values, join, over_tuples, shape_of
+from actiondist.masks._legal_indices import LegalIndices, spread
 
 Shape = tuple[int, ...]
 Bits = Literal["may_be_set", "gymnasium"]  # how to read a mask with one entry per bit
@@ -28,10 +29,11 @@ GYMNASIUM_BITS = (
 )
 
 
-def needs_reading(mask: Mask, logits: Tensor) -> bool:
+def needs_reading(mask: Mask, logits: Tensor, width: int | None = None) -> bool:
     """A quick way past `MaskForm.read`, for no mask or one that is already as it would return it."""
     if isinstance(mask, Tensor):
-        same_shape = mask.dim() == logits.dim() and mask.shape == logits.shape  # an export's batch meets only itself
+        shape = logits.shape if width is None else (*logits.shape[:-1], width)
+        same_shape = mask.dim() == len(shape) and mask.shape == shape  # an export's batch meets only itself
         return mask.dtype != torch.bool or not same_shape or mask.device != logits.device
     return mask is not None
 
@@ -59,6 +61,8 @@ class MaskForm(NamedTuple):
 
     def read(self, mask: Mask, batch: Sequence[int], device: torch.device | None = None, check: bool = True) -> Tensor:
         """The flags, shaped `(..., sum(softmaxes))`, with leading dimensions that broadcast with `batch`."""
+        if isinstance(mask, LegalIndices):
+            return self._from_indices(mask, batch, device, check)
         if isinstance(mask, (tuple, list)) and self.kind != "choice" and (axes := self._per_axis(mask)):
             flags = join([self._read_axis(axis, part, batch, device, check) for axis, part in enumerate(axes)])
             return over_tuples(flags, self.sizes, torch.logical_and) if self.kind == "tuples" else flags
@@ -68,6 +72,17 @@ class MaskForm(NamedTuple):
             raise ValueError(self._misfit(values.shape, batch))
         values = values.flatten(-len(row))
         return self._from_bits(values) if self.bits and row == self.grid else as_flags(values, check=check)
+
+    def _from_indices(self, mask: LegalIndices, batch: Sequence[int], device: Any, check: bool) -> Tensor:
+        if len(self.softmaxes()) > 1 and not self.bits:
+            raise ValueError(
+                f"LegalIndices list the actions of one choice, and {brief(self.sizes)} are independent axes. Pass a "
+                "tuple with one for each axis, or use a JointHead."
+            )
+        n = len(self.sizes) if self.bits else self.softmaxes()[0]  # of bits, they list those that may be set
+        slots = mask._slots(n, batch, device, check)
+        flags = spread(slots >= 0, slots, n, False).contiguous()
+        return torch.stack([torch.ones_like(flags), flags], -1).flatten(-2) if self.bits else flags
 
     def _rows(self) -> list[Shape]:
         """The shapes that one row's mask may have as an array."""
@@ -128,7 +143,7 @@ class MaskForm(NamedTuple):
         if len(axes) != len(self.sizes):
             return None
         shapes = [(n,) if part is None else shape_of(part) for part, n in zip(axes, self.sizes, strict=True)]
-        if len(set(shapes)) > 1 or any(part is None for part in axes):
+        if len(set(shapes)) > 1 or any([part is None or isinstance(part, LegalIndices) for part in axes]):
             return axes  # no array is ragged
         if [shape[-1:] for shape in shapes] != [(n,) for n in self.sizes]:
             return None

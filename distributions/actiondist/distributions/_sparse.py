@@ -1,0 +1,85 @@
+"""A softmax over the few legal slots of a long row, which never looks at the others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from actiondist._tensors import is_eager, is_plain
+from actiondist.distributions._softmax import Softmax
+from actiondist.masks._legal_indices import listed, spread
+
+_MANY, _LONG = 32_768, 512  # logits in all and in a row; with fewer, finding the legal ones costs more than it saves
+_SHARE = 1 / 6  # of any row may be legal, and half that on average
+
+
+def few_legal(scores: Tensor, mask: Tensor | None) -> Tensor | None:
+    """The legal slots, padded with -1, if listing them pays. Final logits have no mask but their -inf."""
+    if scores.shape[-1] < _LONG or scores.numel() < _MANY or not is_plain(scores):
+        return None
+    if mask is not None and mask.shape != scores.shape:
+        return None
+    most = int(scores.shape[-1] * _SHARE)
+    if mask is not None:
+        return listed(mask.numpy(), most) if is_plain(mask) else None
+    values = scores.detach().numpy()
+    sample = values[(0,) * (values.ndim - 1)][:: 1 + values.shape[-1] // 1024]  # spares most dense inputs a pass
+    return listed(values != -math.inf, most) if (sample != -math.inf).mean() <= 1.5 * _SHARE else None
+
+
+def pick(scores: Tensor, slots: Tensor, tuned: bool) -> Tensor:
+    """The scores in `slots`, which have their batch shape, and -inf for padding."""
+    is_full = tuned and is_plain(slots) and slots.numpy()[..., 0].min() >= 0
+    index = slots if is_full else slots.clamp_min(0)
+    if not scores.requires_grad:
+        picked = scores.gather(-1, index)
+    elif is_eager(scores):
+        # Its backward pass reads only their shape. With hooks, it does not mind if the caller edits them meanwhile.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+            picked = scores.gather(-1, index)
+    else:
+        picked = scores.clone().gather(-1, index)
+    return picked if is_full else picked.masked_fill(slots < 0, -math.inf)
+
+
+class SparseSoftmax(Softmax):
+    """`logp` has a value for each of `slots`. Arguments and results are of the whole row, as for any `Softmax`."""
+
+    def __init__(self, picked: Tensor, slots: Tensor, n: int, tuned: bool) -> None:
+        super().__init__(picked, False, tuned)
+        self.slots, self._n = slots, n
+
+    def logits(self) -> Tensor:
+        return spread(super().logits(), self.slots, self._n, -math.inf)
+
+    def probs(self) -> Tensor:
+        return spread(super().probs(), self.slots, self._n, 0.0)
+
+    def mode(self) -> Tensor:
+        return self._slot(super().mode())
+
+    def sample(self, shape: Sequence[int]) -> Tensor:
+        return self.draw(shape)[0]
+
+    def draw(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """A sample, and its place among the slots."""
+        place = super().sample(shape)
+        return self._slot(place), place
+
+    def log_prob(self, choices: Tensor) -> Tensor:
+        slots, wanted = self.slots, choices.unsqueeze(-1)
+        if wanted.dim() == slots.dim() and is_eager(slots):  # the slots rise
+            place = torch.searchsorted(slots.contiguous(), wanted.contiguous()).clamp_max_(slots.shape[-1] - 1)[..., 0]
+        else:
+            place = (slots[..., :-1] < wanted).sum(-1)
+        return super().log_prob(place).masked_fill(self._slot(place) != choices, -math.inf)
+
+    def is_like(self, other: Softmax) -> bool:
+        return super().is_like(other) and is_eager(self.slots) and torch.equal(self.slots, other.slots)  # type: ignore[attr-defined]
+
+    def _slot(self, place: Tensor) -> Tensor:
+        slots = self.slots if place.dim() < self.slots.dim() else self.slots.expand(*place.shape, -1)
+        return slots.gather(-1, place.unsqueeze(-1)).squeeze(-1)
