@@ -10,7 +10,7 @@ RAY_HOME := $(abspath $(VENV))/ray-home
 LOCAL_RAY := HOME=$(RAY_HOME) RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: demo test quick lint docs bench study limit-study tox
+.PHONY: demo test quick lint docs examples bench study limit-study tox
 
 demo: $(VENV)/examples.installed
 	$(LOCAL_RAY) $(BIN)/python examples/job_shop/train.py $(ARGS)
@@ -29,6 +29,10 @@ lint: $(VENV)/dev.installed
 
 docs: $(VENV)/dev.installed
 	$(BIN)/mkdocs build --strict --quiet
+
+# The examples that are too slow for the tests, or need other people's environments.
+examples: $(VENV)/environments.installed
+	for name in pendulum_bins jssenv_ppo grid2op_ppo; do $(LOCAL_RAY) $(BIN)/python examples/$$name.py || exit; done
 
 bench: $(VENV)/dev.installed
 	for name in $(or $(ARGS),peers sparse extras scaling large_actions training) report; do \

@@ -17,9 +17,11 @@ nav:
   - masks.md
   - own-head.md
   - ordinal.md
+  - demo.md
   - guarantees.md
   - performance.md
   - api.md
+  - changes.md
   - contributing.md
 validation:
   omitted_files: warn

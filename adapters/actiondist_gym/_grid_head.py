@@ -22,6 +22,8 @@ from actiondist_gym._spaces import Grid
 
 
 class GridDistribution(ActionDistribution):
+    """A discrete policy whose actions have a space's start, shape and dtype. `logits` and `probs` stay flat."""
+
     def __init__(self, base: Distribution, grid: Grid) -> None:
         self.base = complete(base)
         self.grid, self.nvec = grid, grid.nvec

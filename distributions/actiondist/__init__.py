@@ -1,4 +1,4 @@
-"""Masked, joint and ordinal action distributions in pure PyTorch."""
+"""Action distributions in pure PyTorch that keep to what is legal."""
 
 from actiondist import testing as testing
 from actiondist._bins import Bins

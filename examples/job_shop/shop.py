@@ -10,6 +10,8 @@ import numpy as np
 
 Operation = dict[int, int]  # machine -> duration
 
+MOST_MACHINES, MOST_JOBS = 10, 15  # in a shop for training
+
 
 @dataclass(frozen=True)
 class Shop:
@@ -36,6 +38,20 @@ def generate(machines: int = 12, jobs: int = 12, operations: int = 6, seed: int 
         return {int(machine): int(random.randint(1, 21)) for machine in able}
 
     return Shop(machines, [[operation() for _ in range(operations)] for _ in range(jobs)])
+
+
+def random_shop(random: np.random.Generator) -> Shop:
+    """One for training, of any size up to the largest. Some machines are more in demand than others."""
+    machines, jobs = random.integers(4, MOST_MACHINES + 1), random.integers(8, MOST_JOBS + 1)
+    options, longest = random.integers(2, min(machines, 6) + 1), random.choice([7, 10, 20])
+    fewest, most = sorted(random.integers(3, 10, 2))
+    demand = random.uniform(0, 1) * random.normal(size=machines)
+
+    def operation() -> Operation:
+        able = np.argsort(demand + random.gumbel(size=machines))[-random.integers(1, options + 1) :]
+        return dict(zip(able.tolist(), random.integers(1, longest + 1, len(able)).tolist(), strict=True))
+
+    return Shop(int(machines), [[operation() for _ in range(random.integers(fewest, most + 1))] for _ in range(jobs)])
 
 
 def verified_makespan(shop: Shop, schedule: list[Task]) -> int:

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from shop import Shop, Task
 
 
-def draw(shop: Shop, schedule: list[Task], curve: dict[int, int], rule: int, path: Path) -> None:
-    figure = Figure(figsize=(11, 8), layout="constrained")
-    gantt, learning = figure.subplots(2, height_ratios=[2, 1])
+def draw(shop: Shop, schedule: list[Task], path: Path, curve: dict[int, int] | None = None, rule: int = 0) -> None:
+    figure = Figure(figsize=(11, 8 if curve else 2 + shop.machines / 4), layout="constrained")
+    gantt, learning = figure.subplots(2, height_ratios=[2, 1]) if curve else (figure.subplots(), None)
     makespan = max(task.end for task in schedule)
     for task in schedule:
         colour, width = colormaps["tab20"](task.job % 20), task.end - task.start
@@ -22,8 +22,9 @@ def draw(shop: Shop, schedule: list[Task], curve: dict[int, int], rule: int, pat
     gantt.set_yticks(range(shop.machines), [machine + shop.first_machine for machine in range(shop.machines)])
     gantt.set(title=f"Makespan {makespan}. Bars are labelled by job.", xlabel="time", ylabel="machine")
     gantt.invert_yaxis()
-    learning.plot(list(curve), list(curve.values()), marker=".", label="greedy policy")
-    learning.axhline(rule, color="grey", linestyle="--", label="most work remaining")
-    learning.set(xlabel="environment steps", ylabel="makespan")
-    learning.legend()
+    if curve:
+        learning.plot(list(curve), list(curve.values()), marker=".", label="greedy policy")
+        learning.axhline(rule, color="grey", linestyle="--", label="most work remaining")
+        learning.set(xlabel="environment steps", ylabel="makespan")
+        learning.legend()
     figure.savefig(path, dpi=100)

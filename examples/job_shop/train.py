@@ -1,106 +1,111 @@
-"""Trains a scheduler for a flexible job shop, whose actions are (machine, job) pairs."""
+"""Trains a scheduler on random flexible job shops, and draws its schedule for one that it never saw."""
 
 from __future__ import annotations
 
 import argparse
 import logging
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 import ray
 import torch
-from ray.rllib.algorithms import Algorithm, AlgorithmConfig
+from ray.rllib.algorithms import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from actiondist_rllib import configure
+from scorer import WEIGHTS, Scorer, best_schedule, small_network
 from shop import Shop, generate, verified_makespan
 from shop_chart import draw
-from shop_env import PAIR_FEATURES, ShopEnv, play
+from shop_env import SUMMARY_FEATURES, ShopEnv, by_rule
 from shop_file import ShopFileError, read_shop
 
 STEPS = {"ppo": 120_000, "dqn": 30_000}
 
 
-class PairPrior(nn.Module):
-    """A `logits_fn` with weights. All pairs share them, so what is learned about one holds for the rest."""
+class Scheduler(TorchRLModule, ValueFunctionAPI):
+    """With `flatten=False` it gets the observation by its keys, and `configure` applies the mask to its scores."""
+
+    def setup(self) -> None:
+        self.scorer, self.critic = Scorer(), small_network(SUMMARY_FEATURES)
+
+    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        return {"action_dist_inputs": self.scorer(batch["obs"]["pairs"])}
+
+    def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Tensor:
+        return self.critic(batch["obs"]["summary"]).squeeze(-1)
+
+
+class OnStockNetwork(nn.Module):
+    """DQN and the old stack get the scorer as a `logits_fn`. RLlib's network only sets the level of the Q-values."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.weights = nn.Parameter(torch.zeros(PAIR_FEATURES))
+        self.scorer = Scorer()
 
     def forward(self, scores: Tensor, obs: dict[str, Tensor]) -> Tensor:
-        return scores + 10 * obs["pairs"] @ self.weights  # the factor lets these few weights learn faster
+        return scores.mean(-1, keepdim=True) + self.scorer(obs["pairs"])
 
 
-def make_config(shop: Shop, args: argparse.Namespace) -> AlgorithmConfig:
-    model = {"fcnet_hiddens": [128, 128], "vf_share_layers": False}
+def make_config(args: argparse.Namespace) -> AlgorithmConfig:
     if args.algorithm == "ppo":
-        config = PPOConfig().training(
-            lr=1e-3,
-            lambda_=0.9,
-            train_batch_size=2048,
-            minibatch_size=256,
-            num_epochs=5,
-            entropy_coeff=0.02,
-            kl_coeff=0.0,
-        )
+        config = PPOConfig().training(lr=3e-3, train_batch_size=4096, minibatch_size=256, num_epochs=2)
+        config.training(lambda_=0.9, entropy_coeff=0.002, kl_coeff=0.0, vf_clip_param=100.0, grad_clip=1.0)
+        config.env_runners(num_envs_per_env_runner=32)
     else:
-        config = DQNConfig().training(
-            lr=5e-4, n_step=3, train_batch_size_per_learner=64, epsilon=[[0, 1.0], [args.steps // 2, 0.05]]
-        )
-        config.env_runners(rollout_fragment_length=3).reporting(min_time_s_per_iteration=0)
-    config.environment(ShopEnv, env_config={"shop": shop}).training(gamma=1.0).debugging(seed=args.seed)
-    config.env_runners(num_env_runners=args.env_runners, num_envs_per_env_runner=16 if args.algorithm == "ppo" else 4)
+        epsilon = [[0, 1.0], [max(args.steps // 2, 1), 0.05]]
+        config = DQNConfig().training(lr=1e-3, n_step=3, train_batch_size_per_learner=64, epsilon=epsilon)
+        config.env_runners(num_envs_per_env_runner=4, rollout_fragment_length=3).reporting(min_time_s_per_iteration=0)
+    config.environment(ShopEnv).env_runners(num_env_runners=args.env_runners)
+    config.training(gamma=1.0).debugging(seed=args.seed)
+    if (args.algorithm, args.stack) == ("ppo", "new"):
+        config.training(lr=[[0, 3e-3], [args.steps, 3e-4]])
+        return configure(config.rl_module(rl_module_spec=RLModuleSpec(Scheduler)), flatten=False)
     if args.stack == "old":
         config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
-        config.training(model=model)
+        config.training(model={"fcnet_hiddens": [32, 32]})
     else:
-        config.rl_module(model_config=model)
-    return configure(config, logits_fn=PairPrior())
-
-
-def greedy_action(algorithm: Algorithm, obs: dict[str, Any]) -> Any:
-    if not algorithm.config.enable_rl_module_and_learner:
-        return algorithm.get_policy().compute_single_action(obs, explore=False)[0]
-    module = algorithm.get_module()
-    output = module.forward_inference({"obs": {key: torch.tensor(value)[None] for key, value in obs.items()}})
-    if "actions" in output:  # DQN
-        return output["actions"][0]
-    distribution = module.get_inference_action_dist_cls().from_logits(output["action_dist_inputs"])
-    return distribution.to_deterministic().sample()[0]
+        config.rl_module(model_config={"fcnet_hiddens": [32], "head_fcnet_hiddens": [32]})
+    return configure(config, logits_fn=OnStockNetwork(), feature_keys=["summary"])
 
 
 def train(shop: Shop, config: AlgorithmConfig, args: argparse.Namespace) -> None:
-    env = ShopEnv({"shop": shop})
-    rule = verified_makespan(shop, play(env, lambda obs: env.most_work_remaining()))
-    algorithm, curve, best, steps = config.build_algo(), {}, None, 0
+    """Trains on random shops. `shop` only shows how that goes, and sways nothing."""
+    algorithm, curve, steps = config.build_algo(), {}, 0
+    network = algorithm.get_module() if args.stack == "new" else algorithm.get_policy().model
+    scorer = next(module for module in network.modules() if isinstance(module, Scorer))
     with tqdm(total=args.steps, unit="step") as bar:
         while steps < args.steps:
-            steps = int(algorithm.train()["num_env_steps_sampled_lifetime"])
-            schedule = play(env, lambda obs: greedy_action(algorithm, obs))
+            result = algorithm.train()
+            with torch.random.fork_rng():
+                steps, schedule = int(result["num_env_steps_sampled_lifetime"]), best_schedule(scorer, shop)
             curve[steps] = verified_makespan(shop, schedule)
-            if best is None or curve[steps] < verified_makespan(shop, best):
-                best = schedule
-                algorithm.save(str(args.output.resolve() / "checkpoint"))
-            bar.set_postfix(makespan=curve[steps], best=min(curve.values()), refresh=False)
+            bar.set_postfix(makespan=curve[steps], **result["actiondist"]["default_policy"], refresh=False)
             bar.update(min(steps, args.steps) - bar.n)
+    torch.save(scorer.state_dict(), args.output / WEIGHTS)
+    algorithm.save(str(args.output.resolve() / "checkpoint"))
     algorithm.stop()
-    draw(shop, best, curve, rule, args.output / "schedule.png")
-    print(f"The best policy's checkpoint and schedule.png are in {args.output}")
+    rule = verified_makespan(shop, by_rule(shop))
+    draw(shop, schedule, args.output / "schedule.png", curve, rule)
+    print(f"The network, its checkpoint and schedule.png are in {args.output}. To schedule your own shops:")
+    print(f"    {sys.executable} {Path(sys.argv[0]).with_name('schedule.py')} {args.output} FILE... --samples 100")
     print(f"most work remaining: {rule}")
-    print(f"makespan: {verified_makespan(shop, best)}")
+    print(f"makespan: {curve[steps]}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("instance", nargs="?", type=Path, help="an instance file (default: a generated 12 x 12 shop)")
+    parser.add_argument("instance", nargs="?", type=Path, help="the shop to draw (default: a generated 12 x 12 one)")
     parser.add_argument("--algorithm", choices=STEPS, default="ppo")
     parser.add_argument("--steps", type=int, help=f"the budget in environment steps (default: {STEPS})")
-    parser.add_argument("--seed", type=int, default=0, help="seeds the training, not the generated shop")
+    parser.add_argument("--seed", type=int, default=0, help="seeds the training, not the shop that is drawn")
     parser.add_argument("--stack", choices=["new", "old"], default="new", help="RLlib's API stack")
     parser.add_argument("--env-runners", type=int, default=0, help="remote processes that sample")
     parser.add_argument("--output", type=Path, default=Path("runs/job_shop"))
@@ -110,7 +115,7 @@ def main() -> None:
         parser.error("--steps must be positive, and --env-runners 0 or more")
     try:
         shop = read_shop(args.instance) if args.instance else generate()
-        config = make_config(shop, args)
+        config = make_config(args)
         args.output.mkdir(parents=True, exist_ok=True)
     except ShopFileError as error:
         parser.exit(1, f"{args.instance}, {error}\n")

@@ -1,3 +1,4 @@
+import csv
 import re
 import subprocess
 import sys
@@ -5,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from shop import Shop, Task, generate, verified_makespan
+from scorer import Scorer, best_schedule
+from shop import Shop, Task, generate, random_shop, verified_makespan
 from shop_env import ShopEnv, play
 from shop_file import ShopFileError, read_shop
 
@@ -106,3 +109,45 @@ def test_the_command(tmp_path, flags):
     assert re.findall(r"^makespan: (\d+)$", output, re.MULTILINE) == ["7"]
     assert (tmp_path / "out/schedule.png").exists()
     assert any((tmp_path / "out/checkpoint").iterdir())
+    if not flags:
+        assert_schedules_files(tmp_path)
+
+
+NO_RAY = """
+import runpy, sys
+sys.modules["ray"] = None
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module("schedule", run_name="__main__")
+"""
+
+
+def assert_schedules_files(folder):
+    large = generate(machines=14, jobs=20, operations=4)
+    jobs = [
+        [len(job), *[n for op in job for n in (len(op), *np.add([*op.items()], [1, 0]).flat)]] for job in large.jobs
+    ]
+    (folder / "large.fjs").write_text("20 14 1.9\n" + "\n".join(" ".join(map(str, job)) for job in jobs))
+    (folder / "broken.txt").write_text("2 2\n")
+    command = [sys.executable, "-c", NO_RAY, ROOT / "examples/job_shop", "out", "shop.txt", "broken.txt", "large.fjs"]
+    result = subprocess.run(
+        [*command, "--samples", "8", "--output", "plans"], cwd=folder, text=True, capture_output=True
+    )
+    assert (result.returncode, result.stderr.split(":")[0]) == (1, "broken.txt, line 1")
+    first, second = (int(re.fullmatch(r".* makespan: (\d+)", line)[1]) for line in result.stdout.splitlines())
+    rows = list(csv.DictReader((folder / "plans/large.fjs.csv").read_text().splitlines()))
+    tasks = [Task(**{key: int(value) - (key == "machine") for key, value in row.items()}) for row in rows]
+    assert (first, second) == (7, verified_makespan(large, tasks))
+    assert (folder / "plans/large.fjs.png").exists()
+
+
+def test_padding_changes_nothing_and_the_rewards_add_up():
+    padded, random, scorer = ShopEnv({}), np.random.default_rng(3), Scorer()
+    (obs, _), shop = padded.reset(seed=3), random_shop(random)
+    total, done, bound = 0.0, False, padded._bound
+    while not done:
+        scores = scorer(torch.tensor(obs["pairs"])).where(torch.tensor(obs["action_mask"]).flatten() > 0, -torch.inf)
+        obs, reward, done, _, _ = padded.step(divmod(scores.argmax().item(), 15))
+        assert padded.observation_space.contains(obs)
+        total += reward
+    assert padded.schedule == best_schedule(scorer, shop)
+    assert bound - total * padded._unit == pytest.approx(verified_makespan(shop, padded.schedule))

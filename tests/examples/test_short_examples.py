@@ -22,3 +22,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def test_learns(command, goal):
     output = subprocess.check_output([sys.executable, *command.split()], cwd=EXAMPLES, text=True)
     assert float(re.findall(r"return:? +(\S+)", output)[-1]) > goal
+
+
+def test_the_readmes_picture(tmp_path):
+    output = subprocess.check_output([sys.executable, EXAMPLES / "pairs_picture.py", tmp_path / "pairs.png"], text=True)
+    assert re.findall(r"(\d+)%", output) == ["60", "0"]
+    assert (tmp_path / "pairs.png").stat().st_size
+
+
+def test_every_example_is_run():
+    runners = Path(__file__).read_text() + (EXAMPLES.parent / "Makefile").read_text()
+    assert [path.stem for path in EXAMPLES.glob("*.py") if path.stem not in runners] == []

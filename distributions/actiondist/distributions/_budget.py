@@ -44,18 +44,18 @@ class Budget(ActionDistribution):
         low, high = limits.long().unbind(-1)
         self._limits, self._kept_marginals = Limits(low, high, limit), None
         self._engine = self._few() or self._quickest()
-        if check and isinstance(self._engine, Chain) and can_check(logits) and not self.is_possible().all():
-            row = first_true(~self.is_possible())
+        if check and isinstance(self._engine, Chain) and can_check(logits) and not self._is_possible().all():
+            row = first_true(~self._is_possible())
             raise nothing_fits(row, *logits[tuple(row)][-2:].tolist())
 
     def _arguments(self) -> dict[str, Any]:
         return {"logits": self.logits, "nvec": self.nvec, "limit": self.limit, "is_subset": self.is_subset}
 
-    def is_sound(self) -> bool:
+    def _is_sound(self) -> bool:
         """Whether something fits in every row, and no score is NaN."""
         return not isinstance(self._engine, Chain) or bool(self._engine.is_possible.all() & ~self._scores.isnan().any())
 
-    def is_possible(self) -> Tensor:
+    def _is_possible(self) -> Tensor:
         engine = self._engine
         possible = (
             engine.is_possible if isinstance(engine, Chain) else torch.ones_like(engine.log_total, dtype=torch.bool)

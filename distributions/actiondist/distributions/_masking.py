@@ -49,7 +49,7 @@ def final_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: On
     """The scores with -inf where illegal."""
     if _softmax._is_tunable(scores):
         if mask is not None and len(sizes) == 1 and (legal := few_legal(scores, mask)) is not None:
-            picked = pick(scores, legal, True)
+            picked = pick(scores, legal)
             if math.isfinite(axis_maxima(picked, sizes).sum()):
                 return _put_back(cut_gradient_at_illegal(picked), legal, scores)
         logits = _mask_quickly(scores, mask)
@@ -95,17 +95,17 @@ def axis_softmaxes(
     tuned = _softmax._is_tunable(scores)
     looks = tuned or (check and is_eager(scores))  # off the CPU, each look is a wait
     if mask is not None and not isinstance(mask, Tensor):
-        legal = mask._slots(sizes[0], scores.shape[:-1], scores.device, check)
+        legal, is_full = mask._slots(sizes[0], scores.shape[:-1], scores.device, check)
         if legal.shape[:-1] != scores.shape[:-1]:
             batch = torch.broadcast_shapes(legal.shape[:-1], scores.shape[:-1])
             legal, scores = legal.expand(*batch, -1), scores.expand(*batch, -1)
         if (looks or (on_empty == "raise" and not (check and can_check(scores)))) and scores.numel():
-            block = SparseSoftmax(pick(scores, legal, tuned), legal, sizes[0], tuned)
+            block = SparseSoftmax(pick(scores, legal, is_full), legal, sizes[0], tuned)
             if not looks or _are_sound([block]):
                 return scores.shape[:-1], None, [block]
         mask = spread(legal >= 0, legal, sizes[0], False)
     elif tuned and not dense and len(sizes) == 1 and (found := few_legal(scores, mask)) is not None:
-        block = SparseSoftmax(pick(scores, found, tuned), found, sizes[0], tuned)
+        block = SparseSoftmax(pick(scores, found), found, sizes[0], tuned)
         if _are_sound([block]):
             return scores.shape[:-1], None, [block]
     if looks:

@@ -114,9 +114,9 @@ class Path(ActionDistribution):
     def log_prob(self, value: Action) -> Tensor:
         """The log-probability of the path's action. Any other action is an error."""
         self._require(unnest(value, list(self.steps), self.nesting), "The action")
-        return self.path_log_prob()
+        return self._path_log_prob()
 
-    def path_log_prob(self) -> Tensor:
+    def _path_log_prob(self) -> Tensor:
         return self._log_probs().sum(-1)
 
     def entropy(self) -> Tensor:
@@ -197,7 +197,7 @@ class Autoregressive(ActionDistribution):
         return path
 
     def log_prob(self, value: Action) -> Tensor:
-        return self.along(value).path_log_prob()
+        return self.along(value)._path_log_prob()
 
     def entropy(self) -> Tensor:
         """An unbiased estimate, from one fresh path."""

@@ -30,9 +30,8 @@ def few_legal(scores: Tensor, mask: Tensor | None) -> Tensor | None:
     return listed(values != -math.inf, most) if (sample != -math.inf).mean() <= 1.5 * _SHARE else None
 
 
-def pick(scores: Tensor, slots: Tensor, tuned: bool) -> Tensor:
+def pick(scores: Tensor, slots: Tensor, is_full: bool = False) -> Tensor:
     """The scores in `slots`, which have their batch shape, and -inf for padding."""
-    is_full = tuned and is_plain(slots) and slots.numpy()[..., 0].min() >= 0
     index = slots if is_full else slots.clamp_min(0)
     if not scores.requires_grad:
         picked = scores.gather(-1, index)
@@ -81,5 +80,9 @@ class SparseSoftmax(Softmax):
         return super().is_like(other) and is_eager(self.slots) and torch.equal(self.slots, other.slots)  # type: ignore[attr-defined]
 
     def _slot(self, place: Tensor) -> Tensor:
+        if (
+            self.tuned and self.slots.numel() == self.slots.shape[-1] and is_eager(place)
+        ):  # acting on one row, in one call
+            return self.slots.take(place)
         slots = self.slots if place.dim() < self.slots.dim() else self.slots.expand(*place.shape, -1)
         return slots.gather(-1, place.unsqueeze(-1)).squeeze(-1)

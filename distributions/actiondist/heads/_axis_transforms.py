@@ -130,9 +130,8 @@ class AxisTransforms(Stored, nn.Module):
         return layout.join(blocks)
 
     def _run(self, chain: tuple[int, ...], scores: Tensor) -> Tensor:
-        steps = list(self.steps)
         for position in chain:
-            step = steps[position]
+            step: Any = self._modules["steps"]._modules[str(position)]  # type: ignore[union-attr]  # indexing costs ten times this
             result = step(scores if type(step) in _BUILT_IN else scores.clone())  # it may write in place
             if not isinstance(result, Tensor) or result.shape != scores.shape:
                 got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)

@@ -67,7 +67,7 @@ class LimitedHead(Stored, Head):
             return super().forward(params, mask)
         # The same, but it sees whether anything fits only once, as it builds the distribution.
         policy = self._budget(self._unchecked(params, mask), check=False)
-        is_sound = policy.is_sound() if can_check(policy.logits) else self._on_empty == "raise"
+        is_sound = policy._is_sound() if can_check(policy.logits) else self._on_empty == "raise"
         return policy if is_sound else super().forward(params, mask)
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
@@ -161,7 +161,7 @@ class LimitedHead(Stored, Head):
             if (costs == ranks).all() and (fails | (legal.sum(-1) == (most - least + 1).sum(-1))).all():  # no gaps
                 return fails
         plain = torch.cat([torch.where(legal, 0.0, scores), logits.detach()[..., len(self._costs) :]], -1)
-        return outside | ~self._budget(plain, check=False).is_possible()
+        return outside | ~self._budget(plain, check=False)._is_possible()
 
 
 def _as_total(total: Total) -> tuple[int, int]:

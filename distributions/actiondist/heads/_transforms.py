@@ -29,13 +29,9 @@ class Ordinal(Stored, nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         scores = as_scores(scores, name="scores")
-        if (
-            scores.dtype == torch.float32
-            and scores.numel()
-            and is_plain(scores)
-            and scores.detach().numpy().min() > _BANNED
-        ):
-            total = scores.cumsum(-1, dtype=torch.float64)  # the same as below, in half the calls
+        is_usual = scores.dtype == torch.float32 and scores.numel() and is_plain(scores)
+        if is_usual and scores.numpy(force=True).min() > _BANNED:  # the same as below, in half the calls
+            total = scores.cumsum(-1, dtype=torch.float64)
             return total.sub_((total.detach() if total.requires_grad else total).amax(-1, keepdim=True)).float()
         banned = scores <= _BANNED
         total = scores.masked_fill(banned, 0.0).to(widest_float(scores)).cumsum(-1).masked_fill(banned, -math.inf)

@@ -80,7 +80,7 @@ class MaskForm(NamedTuple):
                 "tuple with one for each axis, or use a JointHead."
             )
         n = len(self.sizes) if self.bits else self.softmaxes()[0]  # of bits, they list those that may be set
-        slots = mask._slots(n, batch, device, check)
+        slots, _ = mask._slots(n, batch, device, check)
         flags = spread(slots >= 0, slots, n, False).contiguous()
         return torch.stack([torch.ones_like(flags), flags], -1).flatten(-2) if self.bits else flags
 

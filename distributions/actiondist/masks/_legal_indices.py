@@ -46,8 +46,8 @@ class LegalIndices(Stored):
     def __repr__(self) -> str:
         return f"LegalIndices(shape={tuple(self.indices.shape)})"
 
-    def _slots(self, n: int, batch: Sequence[int], device: torch.device | None, check: bool) -> Tensor:
-        """A copy with each row in rising order, so the padding comes first."""
+    def _slots(self, n: int, batch: Sequence[int], device: torch.device | None, check: bool) -> tuple[Tensor, bool]:
+        """A copy with each row in rising order, so the padding comes first; and whether it surely has none."""
         given = as_tensor(self.indices, device)
         if given.shape[:-1] != batch and (given.dim() > len(batch) + 1 or broadcast(given.shape[:-1], batch) is None):
             raise ValueError(
@@ -55,23 +55,25 @@ class LegalIndices(Stored):
                 "(..., k). Number tuples with np.ravel_multi_index, and expand logits that have no batch."
             )
         if not given.shape[-1]:
-            return torch.full((*given.shape[:-1], 1), -1, device=given.device)
+            return torch.full((*given.shape[:-1], 1), -1, device=given.device), False
         whole = given if given.dtype == torch.long else given.long()
         if check and whole is given and given.numel() and is_plain(given):  # NumPy's calls cost far less
-            rows = np.sort(np.ascontiguousarray(given.numpy()))
+            rows = given.numpy().copy()
+            rows.sort()
             flat, k = rows.ravel(), rows.shape[-1]
-            repeats = (flat[1:] == flat[:-1]) & (flat[1:] >= 0)
+            lowest, repeats = flat[::k].min(), flat[1:] == flat[:-1]
             repeats[k - 1 :: k] = False  # where one row meets the next
-            if flat[::k].min() >= -1 and flat[k - 1 :: k].max() < n and not repeats.any():
-                return torch.from_numpy(rows)
+            is_distinct = not np.count_nonzero(repeats if lowest >= 0 else repeats & (flat[1:] >= 0))
+            if lowest >= -1 and flat[k - 1 :: k].max() < n and is_distinct:
+                return torch.from_numpy(rows), lowest >= 0
         slots = whole.sort(-1).values
         if not (check and can_check(given)):
-            return slots.clamp(-1, n - 1)
+            return slots.clamp(-1, n - 1), False
         outside = (whole != given) | (whole < -1) | (whole >= n)
         twice = (slots[..., 1:] == slots[..., :-1]) & (slots[..., 1:] >= 0)
         if outside.any() | twice.any():
             raise _faulty(given, outside, f"is not from 0 to {n - 1}") or _faulty(slots, twice, "comes twice")  # type: ignore[misc]
-        return slots
+        return slots, False
 
 
 def _faulty(values: Tensor, faults: Tensor, cause: str) -> FaultyIndices | None:
