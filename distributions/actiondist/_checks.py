@@ -61,7 +61,7 @@ def check_actions(actions: Tensor, sizes: Sizes) -> None:
     if actions.dtype == torch.long:  # the usual case, with one wait
         equal = min(sizes) == max(sizes)
         ends = (0, sizes[0] - 1) if equal else (constant(0, actions), constant(tuple([n - 1 for n in sizes]), actions))
-        if torch.equal(actions.clamp(*ends), actions):  # type: ignore[call-overload]
+        if torch.equal(actions.clamp(*ends), actions):
             return
     outside = (actions < 0) | (actions >= constant(sizes, actions))
     if actions.is_floating_point():

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from shop import MOST_JOBS, MOST_MACHINES, Shop, Task, random_shop
 
-PAIR_FEATURES, SUMMARY_FEATURES = 12, 6
+PAIR_FEATURES, SUMMARY_FEATURES = 14, 6
 
 
 class ShopEnv(gym.Env[Any, Any]):
@@ -81,6 +81,7 @@ class ShopEnv(gym.Env[Any, Any]):
         bounds = job_bound.max(), machine_bound.max(), (self._machine_free.sum() + work.sum()) / len(durations)
         self._bound = bound = max(self._bound, *bounds)  # no schedule from here ends sooner
         load = self._likely_load[now].sum(0)
+        likely = self._machine_free + load
 
         self._mask = np.zeros(self.action_space.nvec, np.int8)
         pairs = np.zeros((*self._mask.shape, PAIR_FEATURES), np.float32)
@@ -95,13 +96,15 @@ class ShopEnv(gym.Env[Any, Any]):
                 start - self._machine_free[machines],  # the machine's idle time
                 bound - job_bound[jobs],
                 bound - machine_bound[machines],
+                np.full(len(jobs), bound - bounds[2]),  # whether the total of work is what limits the shop
+                likely.max() - likely[machines],
             ]
             shares = [_of_most(work)[jobs], _of_most(left)[jobs], _of_most(load)[machines], _of_most(wanted)[machines]]
             pairs[legal] = np.log1p([*np.divide(times, self._unit), *shares, able.sum(0)[jobs]]).T
             self._mask[legal] = 1
         slacks = bound - np.array([*bounds, self._job_free.min()])
-        likely = (self._machine_free + load).max() - self._machine_free.min()
-        summary = np.log1p([*slacks / self._unit, likely / self._unit, left.sum() / len(durations)], dtype=np.float32)
+        ahead = likely.max() - self._machine_free.min()
+        summary = np.log1p([*slacks / self._unit, ahead / self._unit, left.sum() / len(durations)], dtype=np.float32)
         return {"action_mask": self._mask.copy(), "pairs": pairs, "summary": summary}
 
 

@@ -27,7 +27,7 @@ from shop_chart import draw
 from shop_env import SUMMARY_FEATURES, ShopEnv, by_rule
 from shop_file import ShopFileError, read_shop
 
-STEPS = {"ppo": 120_000, "dqn": 30_000}
+STEPS = {"ppo": 220_000, "dqn": 30_000}
 
 
 class Scheduler(TorchRLModule, ValueFunctionAPI):
@@ -56,8 +56,8 @@ class OnStockNetwork(nn.Module):
 
 def make_config(args: argparse.Namespace) -> AlgorithmConfig:
     if args.algorithm == "ppo":
-        config = PPOConfig().training(lr=3e-3, train_batch_size=4096, minibatch_size=256, num_epochs=2)
-        config.training(lambda_=0.9, entropy_coeff=0.002, kl_coeff=0.0, vf_clip_param=100.0, grad_clip=1.0)
+        config = PPOConfig().training(lr=3e-3, train_batch_size=4096, minibatch_size=256, num_epochs=3)
+        config.training(lambda_=0.97, entropy_coeff=0.002, kl_coeff=0.0, vf_clip_param=100.0, grad_clip=1.0)
         config.env_runners(num_envs_per_env_runner=32)
     else:
         epsilon = [[0, 1.0], [max(args.steps // 2, 1), 0.05]]
@@ -66,7 +66,7 @@ def make_config(args: argparse.Namespace) -> AlgorithmConfig:
     config.environment(ShopEnv).env_runners(num_env_runners=args.env_runners)
     config.training(gamma=1.0).debugging(seed=args.seed)
     if (args.algorithm, args.stack) == ("ppo", "new"):
-        config.training(lr=[[0, 3e-3], [args.steps, 3e-4]])
+        config.training(lr=[[0, 5e-3], [args.steps, 3e-4]])
         return configure(config.rl_module(rl_module_spec=RLModuleSpec(Scheduler)), flatten=False)
     if args.stack == "old":
         config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)

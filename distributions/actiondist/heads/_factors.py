@@ -24,7 +24,7 @@ _MAX_MATRIX = 2**16  # elements
 def _are_moderate(scores: Tensor, sizes: Sizes) -> bool:
     if not (scores.numel() and is_plain(scores) and _softmax._is_tunable(scores)):
         return False
-    return bool(abs(scores.detach().numpy()).max() * len(sizes) <= _MODERATE)
+    return bool(scores.detach().abs().max().item() * len(sizes) <= _MODERATE)
 
 
 def additive(scores: Tensor, sizes: Sizes) -> Tensor:

@@ -92,7 +92,10 @@ class Head(nn.Module, metaclass=StoredByName):
 
     def _overrides(self, base: type, *methods: str) -> bool:
         """Whether a subclass or this instance has its own version of one of these methods of `base`."""
-        return any([name in self.__dict__ or getattr(type(self), name) is not getattr(base, name) for name in methods])
+        for name in methods:  # noqa: SIM110 (this runs on every step)
+            if name in self.__dict__ or getattr(type(self), name) is not getattr(base, name):
+                return True
+        return False
 
 
 def is_blank(mask: Mask, rows: Tensor) -> Tensor:

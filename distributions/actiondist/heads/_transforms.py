@@ -30,7 +30,7 @@ class Ordinal(Stored, nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
         scores = as_scores(scores, name="scores")
         is_usual = scores.dtype == torch.float32 and scores.numel() and is_plain(scores)
-        if is_usual and scores.numpy(force=True).min() > _BANNED:  # the same as below, in half the calls
+        if is_usual and scores.min().item() > _BANNED:  # the same as below, in half the calls
             total = scores.cumsum(-1, dtype=torch.float64)
             return total.sub_((total.detach() if total.requires_grad else total).amax(-1, keepdim=True)).float()
         banned = scores <= _BANNED
