@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from actiondist.distributions._distribution import ActionDistribution
+from benchmarks.speed import report
+
 ROOT = Path(__file__).parent.parent
 BLOCKS = {
     str(page.relative_to(ROOT)): blocks
@@ -32,3 +35,15 @@ def test_docstrings(package):
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
+
+
+def test_the_tables_of_timings_are_those_of_the_saved_results():
+    assert report.page() == (ROOT / "docs/performance.md").read_text("utf-8")
+    overall = report.summary()[0]
+    for name in ("median ratio", "geometric mean ratio", "worst ratio"):
+        assert f"{overall[name]:.1f} times" in (ROOT / "README.md").read_text("utf-8")
+
+
+def test_each_distribution_is_in_the_reference():
+    names = {cls.__name__ for cls in ActionDistribution.__subclasses__()} - {"DiscreteDistribution", "Completed"}
+    assert [name for name in names if f".{name}\n" not in (ROOT / "docs/api.md").read_text("utf-8")] == []

@@ -18,6 +18,7 @@ from gymnasium import spaces
 import actiondist
 import actiondist_gym
 from actiondist_rllib import configure
+from actiondist_rllib._serving import LoadedPolicy
 from tests.envs import Pairs
 from tests.rllib.helpers import lone_module, module_logits, observations, quick
 from tests.stored.programs import Dial
@@ -85,6 +86,17 @@ def test_the_released_attributes():
         assert head.nvec == head(torch.zeros(head.param_size)).nvec == shifted.nvec == (2, 3)
     assert actiondist_gym.BinActions(Dial(), [2, 3]).bins.nvec == (2, 3)
     assert (actiondist.Temperature(2.0).t, actiondist.Bias(3.0).b) == (2.0, 3.0)
+
+
+def test_the_methods_of_what_load_policy_gives():
+    methods = {name: signature(method) for name, method in vars(LoadedPolicy).items() if not name.startswith("_")}
+    assert methods == {
+        "act": "(self, obs, *, greedy=True)",
+        "distribution": "(self, obs)",
+        "scores": "(self, obs)",
+        "reset": "(self)",
+        "export_onnx": "(self, path)",
+    }
 
 
 def test_what_a_users_rl_module_may_read():

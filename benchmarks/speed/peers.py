@@ -35,7 +35,7 @@ def add_cell(table: Table, label: str, share: str, nvec: list[int], kind: Any, l
     # RLlib's idiom takes the logarithm of a float mask.
     steps = {name: kind(build, logits, mask.float() if name == "RLlib" else mask) for name, build in builds.items()}
     with torch.set_grad_enabled(kind is learn):
-        times = race(steps, rounds=4, most=8 if logits.numel() > 200_000 or len(nvec) > 100 else 32)
+        times = race(steps, rounds=4, most=4 if len(nvec) > 100 else 8 if logits.numel() > 200_000 else 32)
     table.add(label, share, f"{kind.__name__} {len(logits)}", *times.values())
 
 

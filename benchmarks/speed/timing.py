@@ -53,10 +53,13 @@ def race(steps: dict[str, Step], rounds: int = 6, most: int = 48) -> dict[str, f
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
-    calls = {name: max(1, int(0.01 / min(clock(step, 1) for _ in range(3)))) for name, step in steps.items()}
+    first = {name: min(clock(step, 1) for _ in range(3)) for name, step in steps.items()}
+    calls = {name: max(1, int(0.01 / seconds)) for name, seconds in first.items()}
     laps: dict[str, list[float]] = {name: [] for name in steps}
     for done in range(1, most + 1):
         for name, step in steps.items():
+            if first[name] < 0.1:  # untimed, as it may have to give back the memory of the contender before
+                step()
             laps[name].append(1e6 * clock(step, calls[name]))
         if done >= rounds and all(
             abs(_quartile(each[::2]) / _quartile(each[1::2]) - 1) < 0.03 for each in laps.values()

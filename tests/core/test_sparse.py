@@ -133,6 +133,12 @@ def test_later_edits_of_the_inputs_change_nothing():
         torch.testing.assert_close(torch.autograd.grad(policy.entropy().sum(), leaf)[0], expected)
 
 
+def test_a_sample_that_was_edited_through_numpy():
+    policy = MaskedCategorical(torch.randn(1, 9), LegalIndices([[4]]))
+    (action := policy.sample()).numpy()[:] = 5
+    assert policy.log_prob(action) == -math.inf
+
+
 def test_compiled_and_mapped():
     (indices, flags), scores = lists((5,), 30, 4), torch.randn(5, 30)
 

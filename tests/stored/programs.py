@@ -11,6 +11,8 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import nn
 
 from actiondist import CategoricalHead, Ordinal
@@ -72,3 +74,18 @@ class Dial(gym.Env):
 
     def step(self, action):
         return action, 0.0, False, False, {}
+
+
+def guide(obs, info):
+    return 2, 0
+
+
+class ByKeys(TorchRLModule, ValueFunctionAPI):
+    def setup(self):
+        self.layer = nn.Linear(3, self.decoder.head.param_size + 1)
+
+    def _forward(self, batch, **kwargs):
+        return {"action_dist_inputs": self.layer(batch["obs"]["features"])[..., 1:]}
+
+    def compute_values(self, batch, embeddings=None):
+        return self.layer(batch["obs"]["features"])[..., 0]

@@ -26,8 +26,9 @@ from actiondist._tensors import (
     broadcast,
     can_check,
     constant,
+    is_eager,
 )
-from actiondist.distributions import _steering
+from actiondist.distributions import _softmax, _steering
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import Layout
 from actiondist.distributions._masking import axis_softmaxes
@@ -38,6 +39,20 @@ from actiondist.masks._legal_indices import LegalIndices
 
 _Self = TypeVar("_Self", bound="DiscreteDistribution")
 _NO_SHAPE = torch.Size()
+
+
+class _Draw:
+    """A distribution's last sample, whose range needs no check. `place` is where it is in a sparse softmax."""
+
+    def __init__(self, action: Tensor, place: Tensor | None) -> None:
+        # On a CPU it may be edited through NumPy, which leaves no trace. Elsewhere, comparing values is a wait.
+        self._action, self.place = action.clone() if _softmax._is_tunable(action) else action, place
+        self._version = None if self._action is not action else _version(action)
+
+    def is_of(self, actions: Tensor) -> bool:
+        if self._version is None:
+            return actions.dtype == torch.long and is_eager(actions) and torch.equal(actions, self._action)
+        return actions is self._action and _version(actions) == self._version
 
 
 def _version(action: Tensor) -> int:
@@ -56,9 +71,7 @@ class DiscreteDistribution(ActionDistribution):
     _sizes: Sizes
     _layout: Layout | None
     _blocks: list[Softmax]
-    _drawn: (
-        tuple[Tensor, int, Tensor | None] | None
-    )  # the last sample, which needs no check; its version; its sparse place
+    _drawn: _Draw | None
 
     def _arguments(self) -> dict[str, Any]:
         sizes = {"nvec": self.nvec} if self._event_shape else {}
@@ -109,8 +122,8 @@ class DiscreteDistribution(ActionDistribution):
             action = self._action([choice])
         else:
             action, place = self._action([block.sample(sample_shape) for block in self._blocks]), None
-        if not torch.compiler.is_dynamo_compiling():
-            self._drawn = action, _version(action), place
+        if (not first.tuned or self._is_joint or self._has_gaps()) and is_eager(action):  # or else no check is spared
+            self._drawn = _Draw(action, place if first.tuned and not action.is_inference() else None)
         return action
 
     def log_prob(self, value: Action) -> Tensor:
@@ -122,9 +135,9 @@ class DiscreteDistribution(ActionDistribution):
             if batch != self._batch_shape:
                 return self.expand(batch).log_prob(actions)
         drawn = None if torch.compiler.is_dynamo_compiling() else self._drawn
-        is_ours = drawn is not None and drawn[0] is actions and drawn[1] == _version(actions)
-        if is_ours and drawn and drawn[2] is not None and not actions.is_inference():
-            return Softmax.log_prob(blocks[0], drawn[2])
+        is_ours = drawn is not None and drawn.is_of(actions)
+        if is_ours and drawn and drawn.place is not None:
+            return Softmax.log_prob(blocks[0], drawn.place)
         # On a CPU, an action out of range shows at no cost, unless it is part of a joint index: gather raises, or it
         # lands in padding or on no slot.
         shows = blocks[0].tuned and not self._is_joint and not actions.is_floating_point()
@@ -139,8 +152,7 @@ class DiscreteDistribution(ActionDistribution):
         except RuntimeError:
             self._check_range(actions)
             raise
-        has_gaps = layout.padded if layout else isinstance(blocks[0], SparseSoftmax)
-        if shows and has_gaps and not is_ours and can_check(logp) and not math.isfinite(logp.detach().sum()):
+        if shows and not is_ours and self._has_gaps() and can_check(logp) and not math.isfinite(logp.detach().sum()):
             self._check_range(actions)
         return logp
 
@@ -192,6 +204,9 @@ class DiscreteDistribution(ActionDistribution):
             hard: Whether to give an exact one-hot sample of the policy, with the soft one's gradient.
         """
         return self._per_slot(lambda block: _steering.relaxed_sample(block.logits(), temperature, hard))
+
+    def _has_gaps(self) -> bool:
+        return self._layout.padded if self._layout else type(self._blocks[0]) is SparseSoftmax
 
     def _log_count(self) -> Tensor:
         return _total(map(Softmax.log_count, self._blocks))
