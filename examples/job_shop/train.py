@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 import torch
 from ray.rllib.algorithms import AlgorithmConfig
@@ -22,7 +23,7 @@ from tqdm import tqdm
 
 from actiondist_rllib import configure
 from scorer import WEIGHTS, Scorer, best_schedule, small_network
-from shop import Shop, generate, verified_makespan
+from shop import Shop, generate, random_shop, verified_makespan
 from shop_chart import draw
 from shop_env import SUMMARY_FEATURES, ShopEnv, by_rule
 from shop_file import ShopFileError, read_shop
@@ -76,6 +77,14 @@ def make_config(args: argparse.Namespace) -> AlgorithmConfig:
     return configure(config, logits_fn=OnStockNetwork(), feature_keys=["summary"])
 
 
+def share_of_rule(scorer: Scorer) -> float:
+    """One shop alone says little."""
+    random = np.random.default_rng([1, 2])  # no environment has this seed
+    shops = [random_shop(random) for _ in range(50)]
+    shares = [verified_makespan(s, best_schedule(scorer, s)) / verified_makespan(s, by_rule(s)) for s in shops]
+    return float(np.mean(shares))
+
+
 def train(shop: Shop, config: AlgorithmConfig, args: argparse.Namespace) -> None:
     """Trains on random shops. `shop` only shows how that goes, and sways nothing."""
     algorithm, curve, steps = config.build_algo(), {}, 0
@@ -96,6 +105,7 @@ def train(shop: Shop, config: AlgorithmConfig, args: argparse.Namespace) -> None
     draw(shop, schedule, args.output / "schedule.png", curve, rule)
     print(f"The network, its checkpoint and schedule.png are in {args.output}. To schedule your own shops:")
     print(f"    {sys.executable} {Path(sys.argv[0]).with_name('schedule.py')} {args.output} FILE... --samples 100")
+    print(f"On 50 other unseen shops, its makespans are {share_of_rule(scorer):.0%} of the rule's. On the one drawn:")
     print(f"most work remaining: {rule}")
     print(f"makespan: {curve[steps]}")
 

@@ -106,6 +106,9 @@ def test_a_mask_from_elsewhere(method):
 def test_refusals():
     with pytest.raises(ValueError, match="rule of ForceActions gave 5, which the mask forbids"):
         ForceActions(taxi(), lambda obs, info: 5).reset(seed=0)
+    (forgetful := ForceActions(Scripted(spaces.Discrete(2), [[1, 0], None, None]), None)).reset()
+    with pytest.raises(ValueError, match="gave no mask"):
+        forgetful.step(0)
     with pytest.raises(ValueError, match="gave False"):
         ForceActions(taxi(), lambda obs, info: obs < 0 and 1).reset()
     with pytest.raises(ValueError, match="valid_actions"):

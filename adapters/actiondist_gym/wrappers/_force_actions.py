@@ -25,7 +25,7 @@ from actiondist_gym._head_for import head_for
 from actiondist_gym._legality import check_allowed
 from actiondist_gym._mask_keys import MASK_KEY, OptionalKey, declared_mask, find_mask, report_unseen_mask
 from actiondist_gym._spaces import Grid, Observation, is_continuous, map_leaves, parts_of
-from actiondist_gym.wrappers._mask_carrier import infer_space
+from actiondist_gym.wrappers._mask_carrier import infer_space, no_mask
 
 Rule = Callable[[Observation, dict[str, Any]], Action]
 
@@ -59,7 +59,6 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
     _head: Head
     _own_space: Space[Any]
     _mask_space: Space[Any]
-    _was_forced: bool
 
     def __init__(
         self,
@@ -88,7 +87,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
             raise ValueError("Only the policy can force a path. Use Force, or a mask shaped like the grid and no head.")
         self._mask_space = _space_of(self._narrowed(None, None), self._own_space, env.action_space)
         self.observation_space = spaces.Dict(list(self._beside(env.observation_space, self._mask_space).items()))
-        self._mask, self._was_forced, self._has_warned = None, False, False
+        self._mask, self._was_forced, self._has_warned, self._has_own = None, False, False, False
 
     def _arguments(self) -> dict[str, Any]:
         masks = {"mask_key": self._key, "mask_space": self._own_space, "head": self._given}
@@ -117,6 +116,9 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
 
     def _observe(self, obs: Observation, info: dict[str, Any], done: bool) -> tuple[Any, dict[str, Any]]:
         mask = copy.deepcopy(find_mask(self.env, obs, info, self._key))
+        if mask is None and self._has_own and not done:
+            raise no_mask(self.env, None)
+        self._has_own |= mask is not None
         action = None if done or self._rule is None else self._rule(obs, info)
         if isinstance(action, (bool, np.bool_)) and getattr(self.action_space, "n", 0) != 2:
             raise ValueError(f"The rule of ForceActions gave {action}. It must give an action, or None to force none.")
