@@ -115,8 +115,12 @@ class Decoder(Stored, nn.Module):
             given = _rules.call("mask_fn", mask_fn, probe := _rules.probe(observation_space))
             if not isinstance(given, LegalIndices):
                 mask_space = _rules.row_space(self._given_mask(probe), action_space)
+            elif self.mask_key is not None and given.indices is probe[self.mask_key]:
+                raise ValueError(f"obs[{mask_key!r}] is also read as flags. If it holds indices, pass mask_key=None.")
             elif mask_space is None and (head is None or given.indices.dim() <= 2):
                 mask_space = _rules.row_space(given, action_space)
+            else:
+                _rules.check_rows_of(given)
         if head is None:
             self.head = head_for(action_space, mask_space=mask_space, transforms=transforms)
         else:

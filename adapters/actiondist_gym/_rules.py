@@ -94,6 +94,14 @@ def probe(observation_space: Space[Any]) -> Observation:
     return map_leaves(rows, None, observation_space)
 
 
+def check_rows_of(mask: LegalIndices) -> None:
+    if mask.indices.dim() < 2 or len(mask.indices) != PROBE_ROWS:
+        raise ValueError(
+            f"mask_fn must give LegalIndices a list for each of the {PROBE_ROWS} rows, not the shape "
+            f"{tuple(mask.indices.shape)}. For one legal action in each, write indices[:, None]."
+        )
+
+
 def row_space(mask: Mask, actions: Space[Any]) -> Space[Any]:
     """The space of one row of what `mask_fn` gave for the probe. For indices, it is that of their flags."""
     parts = parts_of(actions) or {}
@@ -105,7 +113,7 @@ def row_space(mask: Mask, actions: Space[Any]) -> Space[Any]:
             parts = dict(enumerate(map(spaces.Discrete, actions.nvec.ravel())))
         return spaces.Tuple(row_space(part, parts.get(key, actions)) for key, part in enumerate(mask))
     if isinstance(mask, LegalIndices):
-        row_space(mask.indices, actions)
+        check_rows_of(mask)
         return spaces.Box(
             0, 1, actions.shape if isinstance(actions, spaces.MultiBinary) else Grid.of(actions).nvec, np.int8
         )

@@ -47,6 +47,8 @@ def main() -> None:
         parser.error("--samples must be positive")
     if args.output and len({path.name for path in args.files}) < len(set(args.files)):
         parser.error("two files have the same name, so their outputs would clash: schedule them apart")
+    if args.output and args.output.is_file():
+        parser.error(f"--output must be a folder, and {args.output} is a file")
     if not (args.run_folder / WEIGHTS).is_file():
         parser.exit(1, f"{args.run_folder} has no {WEIGHTS}. Pass the folder that `make demo` or train.py wrote.\n")
     torch.set_num_threads(1)  # the network is too small to gain from more

@@ -42,8 +42,8 @@ def read_shop(path: Path) -> Shop:
 
 def _numbers(line: int, words: list[str]) -> list[int]:
     for word in words:
-        if not re.fullmatch(r"\d+(\.0)?", word):
-            raise ShopFileError(line, f"{word[:40]!r} is not a whole number of 0 or more.")
+        if not re.fullmatch(r"\d{1,12}(\.0)?", word):  # so that sums stay exact as floats
+            raise ShopFileError(line, f"{word[:40]!r} is not a whole number of 0 or more, with at most 12 digits.")
     return [int(word.removesuffix(".0")) for word in words]
 
 
@@ -57,7 +57,9 @@ def _job(line: int, numbers: list[int]) -> list[Operation]:
         job.append(dict(zip(pairs[::2], pairs[1::2], strict=True)))
         if not pairs or 2 * len(job[-1]) != len(pairs):
             raise ShopFileError(line, f"operation {len(job)} must name at least one machine, and none twice.")
-    if rest or not job:
+    if not job:
+        raise ShopFileError(line, "a job needs at least one operation.")
+    if rest:
         raise ShopFileError(line, f"the job has {count} operations, and {len(rest)} numbers are left after them.")
     return job
 

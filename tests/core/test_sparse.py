@@ -3,6 +3,7 @@
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
@@ -100,6 +101,9 @@ def test_they_mean_their_flags_under_every_head(head, n, nest, each):
         ([[0, 1], [2]], "pad short rows"),
         ([[0], [1], [2]], "do not fit a batch"),
         ([[[0, 1]], [[1, 0]]], "ravel_multi_index"),
+        ([(0, 1), (1, 0)], "takes no tuples"),
+        (np.uint16([[0], [4]]), "index 4 in row 1 is not"),
+        (np.uint64([[0, 2**64 - 1]]), "in row 0 is not"),
         ([[True, False]], "Pass flags as they are"),
     ],
 )

@@ -14,6 +14,7 @@ from actiondist import (
     CategoricalHead,
     CompositeHead,
     GaussianHead,
+    LegalIndices,
     MaskedCategorical,
     MultiCategoricalHead,
     UnimodalHead,
@@ -218,3 +219,10 @@ def test_kl_of_torchs_own_distributions():
 def test_q_values_refuse_a_head_that_does_more_than_mask():
     with pytest.raises(ValueError, match="mean nothing for DQN"):
         Decoder(OBS, Discrete(3), transforms=[torch.tanh]).q_values(torch.zeros(3), observe([1, 1, 1]))
+
+
+@pytest.mark.parametrize(("key", "message"), [("one", r"indices\[:, None\]"), ("action_mask", "mask_key=None")])
+def test_indices_that_would_be_misread(key, message):
+    observations = Dict(one=Discrete(4), action_mask=Box(-1, 3, (4,), int))
+    with pytest.raises(ValueError, match=message):
+        Decoder(observations, Discrete(4), mask_fn=lambda obs: LegalIndices(obs[key]))

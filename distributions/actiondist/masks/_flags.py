@@ -14,7 +14,7 @@ from actiondist.masks._legal_indices import LegalIndices
 
 def as_values(mask: Mask, device: torch.device | None = None, name: str = "mask") -> Tensor:
     if isinstance(mask, LegalIndices):
-        raise ValueError("Only a head that makes one choice reads LegalIndices. Give this one flags.")
+        raise ValueError("LegalIndices list one choice's actions in each row. For a table or this head, pass flags.")
     try:
         return as_tensor(mask, device)
     except (TypeError, ValueError, RuntimeError) as error:

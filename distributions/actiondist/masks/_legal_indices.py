@@ -33,6 +33,8 @@ class LegalIndices(Stored):
     """
 
     def __init__(self, indices: Any) -> None:
+        if isinstance(indices, list) and indices and isinstance(indices[0], tuple):
+            raise ValueError("LegalIndices takes no tuples. Number them with np.ravel_multi_index, or make rows lists.")
         try:
             self.indices = as_tensor(indices)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -69,10 +71,13 @@ class LegalIndices(Stored):
         slots = whole.sort(-1).values
         if not (check and can_check(given)):
             return slots.clamp(-1, n - 1), False
-        outside = (whole != given) | (whole < -1) | (whole >= n)
+        outside = (whole < (-1 if given.dtype.is_signed else 0)) | (whole >= n)
+        outside = outside | (whole != given) if given.is_floating_point() else outside
         twice = (slots[..., 1:] == slots[..., :-1]) & (slots[..., 1:] >= 0)
         if outside.any() | twice.any():
-            raise _faulty(given, outside, f"is not from 0 to {n - 1}") or _faulty(slots, twice, "comes twice")  # type: ignore[misc]
+            raise _faulty(
+                given if given.is_floating_point() else whole, outside, f"is not from 0 to {n - 1}"
+            ) or _faulty(slots, twice, "comes twice")  # type: ignore[misc]
         return slots, False
 
 
