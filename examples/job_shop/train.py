@@ -57,7 +57,8 @@ class OnStockNetwork(nn.Module):
 
 def make_config(args: argparse.Namespace) -> AlgorithmConfig:
     if args.algorithm == "ppo":
-        config = PPOConfig().training(lr=3e-3, train_batch_size=4096, minibatch_size=256, num_epochs=3)
+        batch = min(max(args.steps // 16, 256), 4096)  # a short run still gets its share of updates
+        config = PPOConfig().training(lr=3e-3, train_batch_size=batch, minibatch_size=256, num_epochs=3)
         config.training(lambda_=0.97, entropy_coeff=0.002, kl_coeff=0.0, vf_clip_param=100.0, grad_clip=1.0)
         config.env_runners(num_envs_per_env_runner=32)
     else:
@@ -93,21 +94,22 @@ def train(shop: Shop, config: AlgorithmConfig, args: argparse.Namespace) -> None
     with tqdm(total=args.steps, unit="step") as bar:
         while steps < args.steps:
             result = algorithm.train()
+            steps = int(result["num_env_steps_sampled_lifetime"])
             with torch.random.fork_rng():
-                steps, schedule = int(result["num_env_steps_sampled_lifetime"]), best_schedule(scorer, shop)
-            curve[steps] = verified_makespan(shop, schedule)
+                curve[steps] = verified_makespan(shop, best_schedule(scorer, shop))
             bar.set_postfix(makespan=curve[steps], **result["actiondist"]["default_policy"], refresh=False)
             bar.update(min(steps, args.steps) - bar.n)
     torch.save(scorer.state_dict(), args.output / WEIGHTS)
     algorithm.save(str(args.output.resolve() / "checkpoint"))
     algorithm.stop()
-    rule = verified_makespan(shop, by_rule(shop))
+    rule, schedule = verified_makespan(shop, by_rule(shop)), best_schedule(scorer, shop, samples=100)
     draw(shop, schedule, args.output / "schedule.png", curve, rule)
     print(f"The network, its checkpoint and schedule.png are in {args.output}. To schedule your own shops:")
     print(f"    {sys.executable} {Path(sys.argv[0]).with_name('schedule.py')} {args.output} FILE... --samples 100")
-    print(f"On 50 other unseen shops, its makespans are {share_of_rule(scorer):.0%} of the rule's. On the one drawn:")
+    print(f"On 50 other unseen shops, its makespans are {share_of_rule(scorer):.0%} of the rule's. On this one:")
     print(f"most work remaining: {rule}")
-    print(f"makespan: {curve[steps]}")
+    print(f"greedy: {curve[steps]}")
+    print(f"The best of 100 samples is drawn.\nmakespan: {verified_makespan(shop, schedule)}")
 
 
 def main() -> None:

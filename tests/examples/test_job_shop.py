@@ -107,6 +107,8 @@ def test_the_command(tmp_path, flags):
     output = subprocess.check_output([*command, *flags], cwd=tmp_path, text=True)
     # One wrong choice in any of the copies gives 9.
     assert re.findall(r"^makespan: (\d+)$", output, re.MULTILINE) == ["7"]
+    # The best of many samples needs no learning, but this does: untrained networks get 125 to 165.
+    assert int(re.findall(r"(\d+)% of the rule's", output)[0]) < 120
     assert (tmp_path / "out/schedule.png").exists()
     assert any((tmp_path / "out/checkpoint").iterdir())
     if not flags:
