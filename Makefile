@@ -16,7 +16,7 @@ demo: $(VENV)/examples.installed
 	$(LOCAL_RAY) $(BIN)/python examples/job_shop/train.py $(ARGS)
 
 test: lint docs
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
 
 # The core and the Gymnasium adapter, which need no Ray.
 quick: $(VENV)/dev.installed

@@ -14,6 +14,7 @@ from torch import Tensor
 from actiondist import MaskedCategorical
 from actiondist.distributions._foreign import complete
 from actiondist.masks._flags import map_tensors, tensors_in
+from actiondist_gym._table import first_best
 
 _MAX_STEPS, _MAX_ELEMENTS = 256, 2**19  # that may wait to be counted
 _MAX_LOG_COUNT = math.log(sys.float_info.max) - 30  # which leaves room for a sum
@@ -92,7 +93,7 @@ class Meter:
 
 
 def _epsilon_greedy(q: Tensor, epsilon: Tensor) -> MaskedCategorical:
-    policy = (legal := MaskedCategorical(q)).epsilon_greedy(epsilon)
+    policy = (legal := MaskedCategorical(first_best(q))).epsilon_greedy(epsilon)
     vars(policy)["_log_count"] = legal._log_count  # an action that is never taken may still be legal
     return policy
 

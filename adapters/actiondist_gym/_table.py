@@ -21,6 +21,11 @@ from actiondist_gym._grid_head import GridDistribution
 from actiondist_gym._spaces import Grid, is_continuous, parts_of
 
 
+def first_best(q: Tensor) -> Tensor:
+    """1 at the first of the highest Q-values, which is DQN's greedy action, and 0 at the other legal ones."""
+    return torch.zeros_like(q).scatter(-1, q.argmax(-1, keepdim=True), 1.0).masked_fill(q == -math.inf, -math.inf)
+
+
 class ActionTable:
     """The actions of a space in row-major order.
 
@@ -51,8 +56,8 @@ class ActionTable:
 
     def policy(self, q: Tensor, epsilon: float) -> Any:
         """The epsilon-greedy policy over whole actions, for Q-values that are -inf where illegal."""
-        grid = self._grid
-        policy = (JointCategorical(q, grid.nvec) if grid.shape else MaskedCategorical(q)).epsilon_greedy(epsilon)
+        grid, best = self._grid, first_best(q)
+        policy = (JointCategorical(best, grid.nvec) if grid.shape else MaskedCategorical(best)).epsilon_greedy(epsilon)
         return policy if grid.is_plain else GridDistribution(policy, grid)
 
     def log_probs(self, policy: Distribution, like: Tensor) -> Tensor:

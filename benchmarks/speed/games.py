@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from pettingzoo.classic import chess_v6, go_v5
+from pettingzoo.classic import chess_v6, go_v6
 from torch import Tensor
 
-GAMES = {"chess": chess_v6.env, "go": go_v5.env}
+GAMES = {"chess": chess_v6.env, "go": go_v6.env}
 
 
 def recorded_masks(game: str, count: int) -> Tensor:

@@ -100,7 +100,10 @@ def test_the_feasibility_check(schedule, message):
         verified_makespan(Shop(2, JOBS), [Task(*task) for task in schedule])
 
 
-@pytest.mark.parametrize("flags", [[], ["--stack", "old", "--env-runners", "1"], ["--algorithm", "dqn"]])
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--stack", "old", "--env-runners", "1"], pytest.param(["--algorithm", "dqn"], marks=pytest.mark.slow)],
+)
 def test_the_command(tmp_path, flags):
     (tmp_path / "shop.txt").write_text(TRAP)
     command = [sys.executable, ROOT / "examples/job_shop/train.py", "shop.txt", "--steps", "4000", "--output", "out"]

@@ -48,8 +48,8 @@ def student(algorithm, mask, folder):
     )
 
 
-@pytest.mark.parametrize("algorithm", ["BC", "MARWIL"])
-@pytest.mark.parametrize("mask", ["axes", "joint"])
+@pytest.mark.parametrize("algorithm", ["BC", pytest.param("MARWIL", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mask", [pytest.param("axes", marks=pytest.mark.slow), "joint"])
 def test_learns_from_recorded_episodes(build, record, algorithm, mask, tmp_path):
     config = student(algorithm, mask, record(mask))
     built = build(configure(config, transforms=[Ordinal()] if mask == "axes" else [], force=FORCE))

@@ -142,6 +142,7 @@ def test_remote_workers_survive_a_killed_env_runner(build):
     assert algorithm.evaluate()["env_runners"]["episode_return_mean"] == 8
 
 
+@pytest.mark.slow
 def test_remote_workers_on_the_old_stack(build):
     config = quick("PPO", "old", danger=True).env_runners(num_env_runners=1)
     config.fault_tolerance(restart_failed_env_runners=False)

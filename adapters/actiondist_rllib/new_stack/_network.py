@@ -104,11 +104,11 @@ class ModuleNetwork(Network):
             return super().prepare(obs, rows, memory)
         episodes, batch = self._episodes(unbatch(obs), memory), dict[str, Any]()
         for episode in episodes:
-            episode.get_rewards = episode.get_return = _refuse_rewards
+            episode.__class__ = _WithoutRewards
         for each in self._connectors:
             batch = each(rl_module=self.module, batch=batch, episodes=episodes, explore=False, shared_data={})
         for episode in episodes:
-            del episode.get_rewards, episode.get_return
+            episode.__class__ = SingleAgentEpisode  # whose own methods read them
         if Columns.OBS in batch:  # stacked frames
             latest = [items[-1] for items in batch[Columns.OBS].values()]
         else:
@@ -136,8 +136,13 @@ class ModuleNetwork(Network):
         return episodes
 
 
-def _refuse_rewards(*args: Any, **kwargs: Any) -> None:
-    raise needs_more("a connector that reads rewards")
+class _WithoutRewards(SingleAgentEpisode):
+    __slots__ = ()
+
+    def get_rewards(self, *args: Any, **kwargs: Any) -> None:
+        raise needs_more("a connector that reads rewards")
+
+    get_return = get_rewards
 
 
 def _pipeline(kind: Any, checkpoint: Path | None, stage: str) -> Any:
