@@ -102,6 +102,7 @@ def test_a_module_added_later_is_told_and_the_fix_works(build):
     assert "rival" in with_rival(lambda algorithm: RLModuleSpec.from_module(algorithm.get_module("main")))["learners"]
 
 
+@pytest.mark.skipif(ray.__version__ < "2.49", reason="torch refuses the dynamic_axes that this Ray's export gives it")
 def test_an_onnx_export_on_the_old_stack_masks_every_row(build, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
 
