@@ -75,20 +75,18 @@ class LegalIndices(Stored):
         outside = outside | (whole != given) if given.is_floating_point() else outside
         twice = (slots[..., 1:] == slots[..., :-1]) & (slots[..., 1:] >= 0)
         if outside.any() | twice.any():
-            raise _faulty(
-                given if given.is_floating_point() else whole, outside, f"is not from 0 to {n - 1}"
-            ) or _faulty(slots, twice, "comes twice")  # type: ignore[misc]
+            _refuse(given if given.is_floating_point() else whole, outside, f"is not from 0 to {n - 1}")
+            _refuse(slots, twice, "comes twice")
         return slots, False
 
 
-def _faulty(values: Tensor, faults: Tensor, cause: str) -> FaultyIndices | None:
-    if not faults.any():
-        return None
-    *row, _ = where = first_true(faults)
-    return FaultyIndices(
-        f"The legal index {values[tuple(where)].item()} in {name_row(row)} {cause}. Pad with -1, and keep the indices "
-        "out of any observation filter."
-    )
+def _refuse(values: Tensor, faults: Tensor, cause: str) -> None:
+    if faults.any():
+        *row, _ = where = first_true(faults)
+        raise FaultyIndices(
+            f"The legal index {values[tuple(where)].item()} in {name_row(row)} {cause}. Pad with -1, and keep the "
+            "indices out of any observation filter."
+        )
 
 
 def spread(values: Tensor, slots: Tensor, n: int, fill: float) -> Tensor:
