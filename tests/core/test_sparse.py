@@ -151,3 +151,16 @@ def test_compiled_and_mapped():
 
     for changed in (torch.vmap(entropy), torch.compile(entropy, fullgraph=True, backend="aot_eager")):
         torch.testing.assert_close(changed(scores, indices), MaskedCategorical(scores, flags).entropy())
+
+
+def test_deterministic_mode_which_a_seed_in_rllib_switches_on():
+    (_, flags), scores = lists((8,), 5000, 6), torch.randn(8, 5000, requires_grad=True)
+    head, before = CategoricalHead(5000), torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        policy = head.distribution(logits := head.logits(scores, flags))
+        (policy.log_prob(policy.sample()) + policy.entropy()).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(before)
+    assert torch.equal(logits, scores.where(flags, -math.inf))
+    assert not scores.grad[~flags].any()

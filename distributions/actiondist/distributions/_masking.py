@@ -61,8 +61,8 @@ def final_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: On
 def _put_back(picked: Tensor, legal: Tensor, like: Tensor) -> Tensor:
     """`spread`, without its copies."""
     starts = torch.arange(0, like.numel(), like.shape[-1], device="cpu").view(*legal.shape[:-1], 1)
-    real, logits = legal >= 0, torch.full(like.shape, -math.inf, dtype=like.dtype, device="cpu")
-    return logits.put_((legal + starts)[real], picked[real])
+    real, logits = legal >= 0, torch.full((like.numel(),), -math.inf, dtype=like.dtype, device="cpu")
+    return logits.index_put_(((legal + starts)[real],), picked[real]).view(like.shape)
 
 
 def _carefully(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
