@@ -135,7 +135,7 @@ def assert_schedules_files(folder):
     (folder / "broken.txt").write_text("2 2\n")
     command = [sys.executable, "-c", NO_RAY, ROOT / "examples/job_shop", "out", "shop.txt", "broken.txt", "large.fjs"]
     result = subprocess.run(
-        [*command, "--samples", "8", "--output", "plans"], cwd=folder, text=True, capture_output=True
+        [*command, "--samples", "100", "--output", "plans"], cwd=folder, text=True, capture_output=True
     )
     assert (result.returncode, result.stderr.split(":")[0]) == (1, "broken.txt, line 1")
     first, second = (int(re.fullmatch(r".* makespan: (\d+)", line)[1]) for line in result.stdout.splitlines())
