@@ -211,7 +211,7 @@ class Decoder(Stored, nn.Module):
     def changes_nothing(self) -> bool:
         """Whether a network's output already is the final logits."""
         head = self.head
-        plain = type(head) in (CategoricalHead, LegalIndices, MultiCategoricalHead) and "logits" not in vars(head)
+        plain = type(head) in (CategoricalHead, MultiCategoricalHead) and "logits" not in vars(head)
         return plain and not head.get_submodule("transforms.steps") and self.mask_key is None and not self._has_rules
 
     def start_near_uniform(self, network: Any) -> None:
