@@ -19,19 +19,14 @@ Mask: TypeAlias = Any
 Action: TypeAlias = Any
 
 _FAKE, _VMAP = torch._C._TorchDispatchModeKey.FAKE, torch._C._functorch.TransformType.Vmap
-
-
-in_func_transform = torch._C._are_functorch_transforms_active
+# Looked up once, because each step asks a dozen times.
+_in_dynamo, _in_jit_trace = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
+_dispatch_mode, in_func_transform = torch._C._get_dispatch_mode, torch._C._are_functorch_transforms_active
 
 
 def _is_traced(tensor: Tensor) -> bool:
-    return (
-        torch.compiler.is_dynamo_compiling()
-        # That flag is the whole process's, so it is also up while another thread compiles or exports.
-        or (torch.compiler.is_compiling() and torch._C._get_dispatch_mode(_FAKE) is not None)
-        or torch._C._is_tracing()
-        or tensor.is_meta
-    )
+    # Not torch.compiler.is_compiling(), which is also true while another thread compiles or exports.
+    return _in_dynamo() or _dispatch_mode(_FAKE) is not None or _in_jit_trace() or tensor.is_meta
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -49,7 +44,7 @@ def can_check(tensor: Tensor) -> bool:
     """Whether Python may branch on values: not under compile, export, tracing or vmap."""
     if _is_traced(tensor):
         return False
-    return all(level.key() != _VMAP for level in torch._C._functorch.get_interpreter_stack() or ())
+    return not in_func_transform() or all(each.key() != _VMAP for each in torch._C._functorch.get_interpreter_stack())
 
 
 def constant(values: tuple[Any, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:

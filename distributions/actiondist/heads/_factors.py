@@ -6,16 +6,20 @@ Each has a way that always works, and a quick one for scores of ordinary size on
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actiondist._tensors import Sizes, is_plain, widest_float
 from actiondist.distributions import _softmax
 from actiondist.masks._flags import over_tuples
+
+Array: TypeAlias = np.ndarray[Any, Any]
 
 _MODERATE = 64.0  # a sum of scores up to here is as exact in float32 as a table's own logits, and `exp` is safe
 _MAX_MATRIX = 2**16  # elements
@@ -24,7 +28,8 @@ _MAX_MATRIX = 2**16  # elements
 def _are_moderate(scores: Tensor, sizes: Sizes) -> bool:
     if not (scores.numel() and is_plain(scores) and _softmax._is_tunable(scores)):
         return False
-    return bool(scores.detach().abs().max().item() * len(sizes) <= _MODERATE)
+    values, most = scores.detach(), _MODERATE / len(sizes)
+    return torch.equal(values.clamp(-most, most), values)
 
 
 def additive(scores: Tensor, sizes: Sizes) -> Tensor:
@@ -45,7 +50,7 @@ def _membership(sizes: Sizes, dtype: torch.dtype) -> Tensor:
 
 def sequential(scores: Tensor, sizes: Sizes, mask: Tensor | None) -> Tensor:
     """Right for the legal tuples."""
-    if mask is not None and mask.shape[:-1] == scores.shape[:-1] and _are_moderate(scores, sizes):
+    if mask is not None and mask.shape[:-1] == scores.shape[:-1] and is_plain(mask) and _are_moderate(scores, sizes):
         own = scores.clone() if scores.requires_grad else scores  # it is kept, and the caller may yet edit theirs
         return _sequential_quickly(own, sizes, mask)
     return _sequential(scores, sizes, mask)
@@ -67,49 +72,51 @@ def _sequential(scores: Tensor, sizes: Sizes, mask: Tensor | None) -> Tensor:
     return torch.where(legal, table, -math.inf)
 
 
-def _transposed(values: Tensor) -> Tensor:
-    """From `(..., width)` to `(width, rows)`. NumPy copies that three times as fast."""
-    columns = values.reshape(-1, values.shape[-1]).T
-    return torch.from_numpy(columns.numpy(force=True).copy()) if is_plain(values) else columns.contiguous()
+def _transposed(values: Tensor) -> Array:
+    """From `(..., width)` to `(width, rows)`."""
+    return values.numpy(force=True).reshape(-1, values.shape[-1]).T.copy()
 
 
 class _Sequential(torch.autograd.Function):
-    """The same in a third of the calls. The rows go last, where the loops are vectorised."""
+    """The same in NumPy, whose calls cost less. The rows go last, where the loops are vectorised."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, sizes: Sizes, mask: Tensor) -> Tensor:
-        axes = _transposed(scores).split_with_sizes(list(sizes))
-        options = _transposed(mask).view(torch.uint8).clamp_max(1).to(scores.dtype)
-        chances, log_totals = [], []  # of each value after each prefix, from the last axis back
+        axes = _split(_transposed(scores), sizes)
+        rows, options = axes[0].shape[-1], _transposed(mask)
+        kept, log_totals = [], []  # from the last axis back
         for axis in reversed(axes):
-            weights = options.view(-1, *axis.shape).mul_(axis.exp())
-            totals = weights.sum(1, keepdim=True)
-            options = totals.sign()
-            chances.append(weights.div_(totals.clamp_min_(1e-35)))  # only a dead end is lower
-            log_totals.append(totals.log_())
+            options = options.astype(axis.dtype).reshape(-1, *axis.shape)  # (prefixes, values, rows)
+            totals = np.einsum("pvr,vr->pr", options, np.exp(axis))
+            kept += [torch.from_numpy(options), torch.from_numpy(totals)]
+            options = totals > 0
+            log_totals.append(np.log(np.add(totals, ~options, out=totals)))  # 1 at a dead end
         table = axes[0] - log_totals.pop()
         for axis in axes[1:]:
-            table = (table.view(-1, 1, axis.shape[-1]) - log_totals.pop()) + axis
-        ctx.save_for_backward(scores, *chances)
+            table = ((table - log_totals.pop())[:, None] + axis).reshape(-1, rows)
+        ctx.save_for_backward(scores, *kept)
         ctx.sizes = sizes
-        return _transposed(table.view(mask.shape[-1], -1)).view(mask.shape)
+        return torch.from_numpy(table.T.copy().reshape(mask.shape))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        scores, *chances = ctx.saved_tensors
-        if torch.is_grad_enabled():  # for higher derivatives
-            legal = chances[0].view(grad.shape[-1], -1).T.reshape(grad.shape) > 0
-            return (
-                torch.autograd.grad(_sequential(scores, ctx.sizes, legal), scores, grad, create_graph=True)[0],
-                None,
-                None,
-            )
-        after, gradients = _transposed(grad), list[Tensor]()
-        for chance in chances:
-            each = after.reshape(chance.shape)
-            after = each.sum(1, keepdim=True)
-            gradients.insert(0, torch.addcmul(each, chance, after, value=-1).sum(0))
-        return torch.cat(gradients).T.reshape(scores.shape), None, None
+        scores, *kept = ctx.saved_tensors
+        if (again := torch.is_grad_enabled()) or not is_plain(grad):  # for higher derivatives, or a batch of them
+            with torch.enable_grad():
+                table = _sequential(scores, ctx.sizes, kept[0].view(grad.shape[-1], -1).T.reshape(grad.shape) > 0)
+            return torch.autograd.grad(table, scores, grad, create_graph=again)[0], None, None
+        gradient, after = np.exp(_transposed(scores)), _transposed(grad)
+        with np.errstate(all="ignore"):  # as in torch, an infinite gradient is the caller's to notice
+            for weights, options, totals in zip(_split(gradient, ctx.sizes)[::-1], kept[::2], kept[1::2], strict=True):
+                each = after.reshape(options.shape)
+                after = each.sum(1)
+                weights *= np.einsum("pvr,pr->vr", options.numpy(), after / totals.numpy())
+                np.subtract(each.sum(0), weights, out=weights)
+        return torch.from_numpy(gradient.T.copy().reshape(scores.shape)), None, None
+
+
+def _split(columns: Array, sizes: Sizes) -> list[Array]:
+    return [columns[stop - size : stop] for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
 _sequential_quickly: Callable[..., Tensor] = _Sequential.apply
