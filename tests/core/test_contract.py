@@ -11,8 +11,9 @@ import pytest
 import torch
 from scipy import stats
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
-from torch.distributions import Distribution, kl_divergence
+from torch.distributions import Categorical, Distribution, Independent, kl_divergence
 
+from actiondist import MultiCategoricalHead
 from actiondist.distributions import _softmax, _sparse
 from tests.core import oracle
 
@@ -332,6 +333,29 @@ def test_results_may_be_scaled_in_place_before_the_backward_pass(case):
     torch.testing.assert_close(torch.autograd.grad((entropy + logp).sum(), params)[0], expected / 2)
 
 
+@pytest.mark.parametrize("path", ["all-large"], indirect=True)
+@pytest.mark.parametrize("order", ["le", "el", "lee", "lle", "lel"])
+@pytest.mark.parametrize("passes", ["one", "each at once", "each afterwards", "each in reverse"])
+@pytest.mark.parametrize("sizes", [[5], [3, 3]])
+def test_log_prob_and_entropy_in_any_order_and_any_number_of_passes(order, passes, sizes):
+    scores, gradients = torch.randn(4, sum(sizes), requires_grad=True), []
+    action = torch.randint(3, (4, len(sizes)))
+    ours = MultiCategoricalHead(sizes)(scores)
+
+    def theirs():
+        return Independent(Categorical(logits=scores.view(4, len(sizes), -1)), 1)
+
+    for policy in (lambda: ours, theirs):
+        scores.grad = None
+        losses = ((policy().entropy() if e == "e" else policy().log_prob(action)).square().sum() for e in order)
+        if passes != "each at once":
+            losses = [sum(losses)] if passes == "one" else list(losses)[:: -1 if "reverse" in passes else 1]
+        for loss in losses:
+            loss.backward()
+        gradients.append(scores.grad)
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_policy_that_acted_in_inference_mode_serves_as_the_old_one(case):
     (params, mask), (other, _) = case.inputs((3,)), case.inputs((3,))
     gradients = []
@@ -380,14 +404,15 @@ def test_any_byte_but_0_is_true(case):
 
 @pytest.mark.parametrize("path", ["all-large"], indirect=True)
 @pytest.mark.parametrize("name", ["categorical", "multi-ragged"])
-def test_a_kept_loss_does_not_keep_the_policy(name):
+@pytest.mark.parametrize("with_entropy", [True, False])
+def test_a_kept_loss_does_not_keep_the_policy(name, with_entropy):
     def live_tensors():
         gc.collect()
         return sum(type(each) is torch.Tensor and each.dim() > 1 for each in gc.get_objects())
 
     def step():
         policy = head(params.requires_grad_() * 1, mask)
-        loss = (policy.log_prob(policy.sample()) + policy.entropy()).sum()
+        loss = (policy.log_prob(policy.sample()) + (policy.entropy() if with_entropy else 0)).sum()
         loss.backward()
         return loss
 

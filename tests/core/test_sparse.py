@@ -143,6 +143,17 @@ def test_a_sample_that_was_edited_through_numpy():
     assert policy.log_prob(action) == -math.inf
 
 
+@pytest.mark.parametrize("batch", [(), (1,), (1, 1), (3,)])
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_log_prob_of_a_policys_own_sample(batch, shape, mode):
+    (indices, flags), scores = lists(batch, 9, 3), torch.randn(*batch, 9, requires_grad=True)
+    with mode():
+        policy = MaskedCategorical(scores, LegalIndices(indices))
+        log_prob = policy.log_prob(action := policy.sample(shape))
+    torch.testing.assert_close(log_prob, Categorical(logits=scores.where(flags, -1e4)).log_prob(action.clone()))
+
+
 def test_compiled_and_mapped():
     (indices, flags), scores = lists((5,), 30, 4), torch.randn(5, 30)
 

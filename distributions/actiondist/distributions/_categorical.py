@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from actiondist._tensors import (
     can_check,
     constant,
     is_eager,
+    is_plain,
 )
 from actiondist.distributions import _softmax, _steering
 from actiondist.distributions._distribution import ActionDistribution
@@ -123,7 +124,7 @@ class DiscreteDistribution(ActionDistribution):
         else:
             action, place = self._action([block.sample(sample_shape) for block in self._blocks]), None
         if (not first.tuned or self._is_joint or self._has_gaps()) and is_eager(action):  # or else no check is spared
-            self._drawn = _Draw(action, place if first.tuned and not action.is_inference() else None)
+            self._drawn = _Draw(action, place if first.tuned else None)
         return action
 
     def log_prob(self, value: Action) -> Tensor:
@@ -137,7 +138,7 @@ class DiscreteDistribution(ActionDistribution):
         drawn = None if torch.compiler.is_dynamo_compiling() else self._drawn
         is_ours = drawn is not None and drawn.is_of(actions)
         if is_ours and drawn and drawn.place is not None:
-            return Softmax.log_prob(blocks[0], drawn.place)
+            return cast("SparseSoftmax", blocks[0]).log_prob_at(drawn.place)
         # On a CPU, an action out of range shows at no cost, unless it is part of a joint index: gather raises, or it
         # lands in padding or on no slot.
         shows = blocks[0].tuned and not self._is_joint and not actions.is_floating_point()
@@ -361,7 +362,9 @@ def _strides(sizes: Sizes, like: Tensor) -> Tensor:
 
 def ravel(tuples: Tensor, sizes: Sizes) -> Tensor:
     """The row-major index of each tuple."""
-    return (tuples * _strides(sizes, tuples)).sum(-1)
+    strides = _strides(sizes, tuples)
+    is_quicker = tuples.dtype == torch.long and is_plain(tuples)  # only a CPU multiplies matrices of integers
+    return tuples @ strides if is_quicker else (tuples * strides).sum(-1)
 
 
 def unravel(index: Tensor, sizes: Sizes) -> Tensor:

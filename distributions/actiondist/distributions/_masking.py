@@ -19,8 +19,7 @@ from actiondist.distributions._softmax import Softmax, cut_gradient_at_illegal
 from actiondist.distributions._sparse import SparseSoftmax, few_legal, pick
 from actiondist.masks._legal_indices import LegalIndices, spread
 
-# As tensors, because torch would wrap and convert a Python number anew on each call.
-_NEG_INF, _ONE_BYTE = torch.tensor(-math.inf, device="cpu"), torch.tensor(1, dtype=torch.uint8, device="cpu")
+_NEG_INF = torch.tensor(-math.inf, device="cpu")  # torch would wrap and convert a Python number anew on each call
 
 Blocks = tuple[torch.Size, Layout | None, list[Softmax]]
 
@@ -29,9 +28,8 @@ def _mask_exactly(scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores
     # The backward pass reads the mask, and by then an environment may have written the next one over it.
-    return torch.where(
-        mask.clone() if scores.requires_grad else mask, scores, constant(-math.inf, scores, scores.dtype)
-    )
+    mask = mask.clone() if scores.requires_grad else mask
+    return torch.where(mask, scores, constant(-math.inf, scores, scores.dtype))
 
 
 def _mask_quickly(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -39,9 +37,8 @@ def _mask_quickly(scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores
     if scores.numel() <= _softmax._SMALL:
-        return torch.where(mask.clone() if scores.requires_grad else mask, scores, _NEG_INF)
-    # As bytes, legal minus 1 is 0 and illegal minus 1 is 255, whose product with alpha overflows to -inf.
-    illegal = mask.view(torch.uint8).clamp_max(1).sub_(_ONE_BYTE)  # any byte but 0 is true
+        return _mask_exactly(scores, mask) if scores.requires_grad else torch.where(mask, scores, _NEG_INF)
+    illegal = mask.logical_not().view(torch.uint8).neg_().float()  # 255, whose product with alpha overflows to -inf
     return torch.add(scores, illegal, alpha=torch.finfo(scores.dtype).min)
 
 
@@ -95,10 +92,7 @@ def axis_softmaxes(
     tuned = _softmax._is_tunable(scores)
     looks = tuned or (check and is_eager(scores))  # off the CPU, each look is a wait
     if mask is not None and not isinstance(mask, Tensor):
-        legal, is_full = mask._slots(sizes[0], scores.shape[:-1], scores.device, check)
-        if legal.shape[:-1] != scores.shape[:-1]:
-            batch = torch.broadcast_shapes(legal.shape[:-1], scores.shape[:-1])
-            legal, scores = legal.expand(*batch, -1), scores.expand(*batch, -1)
+        scores, legal, is_full = _with_slots(scores, mask, check)
         if (looks or (on_empty == "raise" and not (check and can_check(scores)))) and scores.numel():
             block = SparseSoftmax(pick(scores, legal, is_full), legal, sizes[0], tuned)
             if not looks or _are_sound([block]):
@@ -115,11 +109,21 @@ def axis_softmaxes(
     return _blocks(_carefully(scores, mask, sizes, on_empty, check), scores, sizes, tuned)
 
 
+def _with_slots(scores: Tensor, mask: LegalIndices, check: bool) -> tuple[Tensor, Tensor, bool]:
+    """The scores and the legal slots in one batch shape, and whether those surely have no padding."""
+    *batch, n = scores.shape
+    legal, is_full = mask._slots(n, tuple(batch), scores.device, check)
+    if legal.shape[:-1] != scores.shape[:-1]:
+        both = torch.broadcast_shapes(legal.shape[:-1], batch)
+        legal, scores = legal.expand(*both, -1), scores.expand(*both, -1)
+    return scores, legal, is_full
+
+
 def _blocks(logits: Tensor, scores: Tensor, sizes: Sizes, tuned: bool) -> Blocks:
-    if logits is scores and scores.requires_grad and (len(sizes) > 1 or (tuned and scores.numel() > _softmax._HUGE)):
-        logits = scores.clone()  # a gather and the shortcut both keep it, and the caller may yet edit theirs
     if len(sizes) == 1:
         return logits.shape[:-1], None, [Softmax(logits, False, tuned)]
+    if logits is scores and scores.requires_grad:
+        logits = scores.clone()  # a gather keeps it, and the caller may yet edit theirs
     layout = (cached_layout if tuned else layout_for)(logits, sizes)
     return logits.shape[:-1], layout, [Softmax(piece, True, tuned) for piece in layout.split(logits)]
 

@@ -14,6 +14,7 @@ from actiondist._checks import check_actions
 from actiondist._tensors import Action, as_tensor, can_check, widest_float
 from actiondist.distributions._categorical import MaskedCategorical
 from actiondist.distributions._distribution import ActionDistribution, summed_along
+from actiondist.distributions._softmax import gumbel
 
 
 class _Steps(NamedTuple):
@@ -54,8 +55,8 @@ class Ranking(ActionDistribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         logits = self.logits.detach().to(widest_float(self.logits))
-        noise = torch.rand((*sample_shape, *logits.shape), dtype=logits.dtype, device=logits.device)
-        return (logits - logits.amax(-1, keepdim=True) - noise.clamp_min(1e-37).log().neg().log()).topk(self.k).indices
+        noise = gumbel((*sample_shape, *logits.shape), logits)
+        return (logits - logits.amax(-1, keepdim=True) + noise).topk(self.k).indices
 
     def along(self, action: Action) -> Ranking:
         """The same policy, with its entropy and KL taken along this ranking instead of a fresh one."""

@@ -10,7 +10,7 @@ On a CPU, five facts shape this code:
 - A large temporary costs more to allocate than to fill, and autograd makes many.
 
 For small inputs only the number of calls matters, Python's included. On other
- devices it is the number of operations and waits at any size.
+devices it is the number of operations and waits at any size.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ _SMALL = 2048  # elements; below this, a torch call costs more than its arithmet
 _HUGE = 32768  # elements; above this, saving passes over them pays for a backward pass in Python
 _SHORT = 16  # float32 lanes in the widest vector register
 _UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
-_LOG2_E = math.log2(math.e)
+# As tensors, because torch would wrap and convert a Python number anew on each call.
+_LOG2_E = {kind: torch.tensor(math.log2(math.e), dtype=kind, device="cpu") for kind in (torch.float32, torch.float64)}
 
 
 def has_tangents() -> bool:
@@ -44,6 +45,16 @@ def _is_tunable(tensor: Tensor) -> bool:
 
 def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
     return torch.threshold(logits, -math.inf, -math.inf) if logits.requires_grad else logits
+
+
+def log_uniform(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Minus an exponential draw, finite and below 0."""
+    return torch.rand(tuple(shape), dtype=widest_float(like), device=like.device).clamp_min(1e-37).log()
+
+
+def gumbel(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Noise that makes the highest of some logits a sample of their softmax."""
+    return log_uniform(shape, like).neg().log().neg()
 
 
 class Softmax:
@@ -62,14 +73,16 @@ class Softmax:
         self.logp = logp = logits.log_softmax(self.dim)
         self._stacked, self._summed = stacked, (self.dim, -2 if self.dim == -1 else -1) if stacked else self.dim
         self._shortcut = logits if size > _HUGE and logp.requires_grad else None
+        self._version = None if self._shortcut is None else logits._version
         self._probs: Tensor | None = None
+        self._entropy: Tensor | None = None
 
     def weights(self) -> Tensor:
         """The probabilities, along `dim`. They may be shared, so never write to them."""
         logp = self.logp
         if not self.large or (logp.requires_grad and torch.is_grad_enabled()) or not is_eager(logp):
             return logp.softmax(self.dim)
-        probs = (logp * _LOG2_E).exp2_() if self._probs is None else self._probs
+        probs = (logp * _LOG2_E[logp.dtype]).exp2_() if self._probs is None else self._probs
         if not probs.is_inference():  # which a later backward pass could not use
             self._probs = probs
         return probs
@@ -88,8 +101,7 @@ class Softmax:
         logp = self.logp
         if not self.tuned or in_func_transform():
             # A race of exponential clocks: a parallel cumulative sum may step by a rounding error at an illegal slot.
-            uniform = torch.rand((*shape, *logp.shape), dtype=widest_float(logp), device=logp.device)
-            return (uniform.clamp_min(1e-37).log() / logp.detach().exp()).argmax(self.dim)
+            return (log_uniform((*shape, *logp.shape), logp) / logp.detach().exp()).argmax(self.dim)
         if self.tiny and not shape:  # the same race, which takes the fewest calls
             clocks = torch.empty_like(logp, dtype=torch.float64).uniform_(1e-300, 1.0).log_()
             return clocks.div_((logp.detach() if logp.requires_grad else logp).exp()).argmax(-1)
@@ -119,13 +131,20 @@ class Softmax:
             picked = logp.gather(dim, choices.unsqueeze(dim))
         else:
             index = choices.clone().unsqueeze(dim)  # the backward pass reads it, and the caller may edit theirs
-            picked = _log_prob(self._shortcut, self, index) if self._takes_shortcut() else logp.gather(dim, index)
-            picked = cut_gradient_at_illegal(picked)
+            if self._takes_shortcut():
+                total, self._entropy = _log_prob_and_entropy(self._shortcut, self, index)
+                return total
+            picked = cut_gradient_at_illegal(logp.gather(dim, index))
         return picked.sum(self._summed) if self._stacked else picked.squeeze(dim)
 
     def entropy(self) -> Tensor:
         if self._takes_shortcut():
-            return self._total(_entropy(self._shortcut, self))
+            entropy, self._entropy = self._entropy, None  # each caller gets one of their own
+            if entropy is not None and _LogProbAndEntropy.share(entropy.grad_fn):
+                return entropy
+            return _log_prob_and_entropy(self._shortcut, self, None)[1]
+        if self._stacked and self.dim != -1:  # summing both at once would loop over the few axes, forwards and back
+            return self.p_log_p().sum(self.dim).neg().sum(-1)
         return self.p_log_p().sum(self._summed).neg()
 
     def log_count(self) -> Tensor:
@@ -149,50 +168,59 @@ class Softmax:
         return type(self) is type(other) and self.tuned == other.tuned
 
     def _takes_shortcut(self) -> bool:
-        """A distribution that was built eagerly may yet be used under vmap, or in a compiled loss."""
-        return self._shortcut is not None and is_eager(self.logp) and torch.is_grad_enabled()
+        """One that was built eagerly may yet be used under vmap or in a compiled loss, or have its logits edited."""
+        if (logits := self._shortcut) is None or not (is_eager(logits) and torch.is_grad_enabled()):
+            return False
+        return logits._version == self._version and logits.requires_grad
 
     def _total(self, values: Tensor) -> Tensor:
         return values.sum(-1) if self._stacked else values
 
 
-# These two send a closed-form gradient straight to the logits. For higher derivatives it is written in terms of
-# `logp`, which autograd still tracks. They keep tensors only by `save_for_backward`, which frees them after the
-# backward pass, and write in place only to what was made from `grad`, which may be batched.
+class _LogProbAndEntropy(torch.autograd.Function):
+    """Both at once, since a learner wants both, with one closed-form gradient that goes straight to the logits.
 
-
-class _LogProb(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, softmax: Softmax, index: Tensor) -> Tensor:
-        ctx.dim = softmax.dim
-        ctx.save_for_backward(softmax.logp, softmax.weights(), index)
-        return softmax.logp.gather(softmax.dim, index)
+    For higher derivatives that gradient is written in terms of `logp`, which autograd still tracks. It writes in place
+    only to what was made from both incoming gradients, since either may be batched.
+    """
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logp, probs, index = ctx.saved_tensors
-        probs = logp.softmax(ctx.dim) if torch.is_grad_enabled() else probs
-        return (probs * -grad).scatter_add_(ctx.dim, index, grad), None, None
-
-
-class _Entropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, softmax: Softmax) -> Tensor:
-        ctx.dim, terms = softmax.dim, softmax.p_log_p()
-        total = terms.sum(softmax.dim, keepdim=True)
-        ctx.save_for_backward(softmax.logp, softmax.weights(), terms, total)
-        return -total.squeeze(softmax.dim)
+    def forward(ctx: Any, logits: Tensor, softmax: Softmax, index: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        logp, probs, terms = softmax.logp, softmax.weights(), softmax.p_log_p()
+        total, picked = terms.sum(softmax.dim, keepdim=True), None if index is None else logp.gather(softmax.dim, index)
+        ctx.save_for_backward(logp, probs, terms, total, index, picked)
+        ctx.set_materialize_grads(False)
+        ctx.dim, ctx.shape, ctx.kept, ctx.is_shared, ctx.has_run = softmax.dim, list(total.shape), None, False, False
+        if isinstance(softmax._summed, tuple):  # the axes share each row's gradient
+            ctx.shape[softmax._summed[1]] = 1
+        return None if picked is None else picked.sum(softmax._summed), total.sum(softmax._summed).neg_()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        logp, probs, terms, total = ctx.saved_tensors
+    def backward(ctx: Any, of_log_prob: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, None, None]:
+        logp, probs, terms, total, index, picked = saved = ctx.kept or ctx.saved_tensors
+        ctx.has_run = True
+        if ctx.is_shared and (of_log_prob is None or of_entropy is None):
+            ctx.kept = saved  # autograd frees them now, and the other result may yet get a backward pass of its own
         if torch.is_grad_enabled():
             probs = logp.softmax(ctx.dim)
             terms = torch.threshold(logp, _UNDERFLOW, 0.0) * probs
             total = terms.sum(ctx.dim, keepdim=True)
-        grad = grad.unsqueeze(ctx.dim)
-        return (probs * (total * grad)).addcmul_(terms, grad, value=-1), None
+        if of_entropy is not None:
+            of_entropy = of_entropy.reshape(ctx.shape)
+        if of_log_prob is None:
+            return None if of_entropy is None else (probs * total - terms) * of_entropy, None, None
+        of_log_prob = of_log_prob.reshape(ctx.shape).masked_fill(picked.isneginf(), 0.0)
+        if of_entropy is None:
+            gradient = probs * -of_log_prob
+        else:
+            gradient = (probs * (total * of_entropy - of_log_prob)).addcmul_(terms, of_entropy, value=-1)
+        return gradient.scatter_add_(ctx.dim, index, of_log_prob), None, None
+
+    @staticmethod
+    def share(ctx: Any) -> bool:
+        """Notes that the entropy is in use too, unless a backward pass has already freed what it needs."""
+        ctx.is_shared = True
+        return not ctx.has_run
 
 
-_log_prob: Callable[..., Tensor] = _LogProb.apply
-_entropy: Callable[..., Tensor] = _Entropy.apply
+_log_prob_and_entropy: Callable[..., tuple[Tensor, Tensor]] = _LogProbAndEntropy.apply

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actiondist._tensors import is_eager, is_plain
+from actiondist._tensors import constant, is_eager, is_plain
 from actiondist.distributions._softmax import Softmax
 from actiondist.masks._legal_indices import listed, spread
 
@@ -49,7 +49,7 @@ class SparseSoftmax(Softmax):
 
     def __init__(self, picked: Tensor, slots: Tensor, n: int, tuned: bool) -> None:
         super().__init__(picked, False, tuned)
-        self.slots, self._n = slots, n
+        self.slots, self._n, self._is_one_row = slots, n, tuned and slots.numel() == slots.shape[-1]
 
     def logits(self) -> Tensor:
         return spread(super().logits(), self.slots, self._n, -math.inf)
@@ -69,20 +69,18 @@ class SparseSoftmax(Softmax):
         return self._slot(place), place
 
     def log_prob(self, choices: Tensor) -> Tensor:
-        slots, wanted = self.slots, choices.unsqueeze(-1)
-        if wanted.dim() == slots.dim() and is_eager(slots):  # the slots rise
-            place = torch.searchsorted(slots.contiguous(), wanted.contiguous()).clamp_max_(slots.shape[-1] - 1)[..., 0]
-        else:
-            place = (slots[..., :-1] < wanted).sum(-1)
-        return super().log_prob(place).masked_fill(self._slot(place) != choices, -math.inf)
+        is_listed, place = (self.slots == choices.unsqueeze(-1)).max(-1)
+        return super().log_prob(place).where(is_listed, constant(-math.inf, place, self.logp.dtype))
+
+    def log_prob_at(self, place: Tensor) -> Tensor:
+        """That of a draw, which needs no search."""
+        return self.logp.take(place) if self._is_one_row and not self.logp.requires_grad else super().log_prob(place)
 
     def is_like(self, other: Softmax) -> bool:
         return super().is_like(other) and is_eager(self.slots) and torch.equal(self.slots, other.slots)  # type: ignore[attr-defined]
 
     def _slot(self, place: Tensor) -> Tensor:
-        if (
-            self.tuned and self.slots.numel() == self.slots.shape[-1] and is_eager(place)
-        ):  # acting on one row, in one call
+        if self._is_one_row and is_eager(place):  # as in acting, where each call counts
             return self.slots.take(place)
         slots = self.slots if place.dim() < self.slots.dim() else self.slots.expand(*place.shape, -1)
         return slots.gather(-1, place.unsqueeze(-1)).squeeze(-1)

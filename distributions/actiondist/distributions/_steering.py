@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from actiondist._tensors import Sizes, as_tensor, broadcast, can_check, widest_float
+from actiondist.distributions._softmax import gumbel
 
 _ROUNDING = 1e-6  # so that 0.5 and 0.3 reach p = 0.8, although they came through a float32 softmax
 
@@ -55,8 +56,7 @@ def relaxed_sample(logp: Tensor, temperature: float | Tensor, hard: bool) -> Ten
     t = as_tensor(temperature, logp.device)
     if t.dim() or (can_check(t) and not 0 < t < math.inf):
         raise ValueError(f"The temperature must be one positive, finite number, not {temperature}.")
-    uniform = torch.rand(logp.shape, dtype=widest_float(logp), device=logp.device)
-    noisy, legal = logp - uniform.clamp_min(1e-37).log().neg().log(), logp > -math.inf
+    noisy, legal = logp + gumbel(logp.shape, logp), logp > -math.inf
     highest, choice = noisy.detach().max(-1, keepdim=True)
     soft = torch.where(legal, torch.where(legal, noisy - highest, 0.0) / temperature, -math.inf).softmax(-1).to(logp)
     return torch.zeros_like(soft).scatter(-1, choice, 1.0) + (soft - soft.detach()) if hard else soft

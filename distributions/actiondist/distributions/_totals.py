@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from actiondist._tensors import constant
+from actiondist.distributions._softmax import gumbel, log_uniform
 
 _MIN_LOG_CHANCE = -300.0  # above this, what underflowed cannot matter, and no second derivative overflows
 _FEW = 1500  # elements; for fewer, a call costs more than its arithmetic
@@ -72,9 +73,7 @@ class Chain:
         for terms, cost in zip(self._terms, self._costs, strict=True):
             scores = terms.detach().gather(1, spent.unsqueeze(-1).expand(-1, -1, terms.shape[-1]))
             if not self._best:
-                scores = (
-                    scores - scores.amax(-1, keepdim=True) - torch.rand_like(scores).clamp_min(1e-37).log().neg().log()
-                )
+                scores = scores - scores.amax(-1, keepdim=True) + gumbel(scores.shape, scores)
             choices.append(scores.argmax(-1))
             spent = spent + cost.gather(1, choices[-1])
         return torch.stack(choices, -1).transpose(0, 1)
@@ -171,7 +170,7 @@ def _counting(length: int, like: Tensor, dims: int, backwards: bool = False) -> 
 def _choose(weights: Tensor) -> Tensor:
     """An index along the first dimension, never one of weight 0."""
     if not weights.is_cpu:  # where a parallel running sum may step by a rounding error
-        return (weights / torch.empty_like(weights).exponential_().clamp_min(1e-300)).argmax(0)
+        return (log_uniform(weights.shape, weights) / weights).argmax(0)
     running = weights.cumsum(0)
     return (running <= torch.rand_like(total := running[-1]).mul_(total)).sum(0)
 

@@ -63,10 +63,10 @@ class LegalIndices(Stored):
             rows = given.numpy().copy()
             rows.sort()
             flat, k = rows.ravel(), rows.shape[-1]
-            lowest, repeats = flat[::k].min(), flat[1:] == flat[:-1]
+            lowest, repeats = flat.item(flat.argmin()), flat[1:] == flat[:-1]  # `min` goes through Python
             repeats[k - 1 :: k] = False  # where one row meets the next
             is_distinct = not np.count_nonzero(repeats if lowest >= 0 else repeats & (flat[1:] >= 0))
-            if lowest >= -1 and flat[k - 1 :: k].max() < n and is_distinct:
+            if lowest >= -1 and flat.item(flat.argmax()) < n and is_distinct:
                 return torch.from_numpy(rows), lowest >= 0
         slots = whole.sort(-1).values
         if not (check and can_check(given)):
