@@ -48,14 +48,12 @@ class RecurrentHeadPolicy(ActorWithHead, RecurrentActorCriticPolicy):
 
     @contextlib.contextmanager
     def _seeing(self, obs: Any, **options: Any) -> Iterator[None]:
-        self._finish: Any = functools.partial(self._distribution, obs=obs, **options)
+        # On the instance, so that a subclass's method cannot go round the mask.
+        vars(self)["_get_action_dist_from_latent"] = functools.partial(self._distribution, obs=obs, **options)
         try:
             yield
         finally:
-            del self._finish
-
-    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Any:
-        return self._finish(latent_pi)
+            del vars(self)["_get_action_dist_from_latent"]
 
     def _distribution(self, latent: Tensor, obs: Any, is_rollout: bool = False, stored: Any = None) -> Distribution:
         if stored is None:

@@ -104,6 +104,18 @@ def test_the_recurrent_learner_agrees_with_the_sampler(task):
     assert all(weight.isfinite().all() for weight in model.policy.parameters())
 
 
+def test_a_recurrent_subclass_cannot_go_round_the_mask():
+    class Own(policy_for(recurrent=True)):
+        def _get_action_dist_from_latent(self, latent):
+            return self.action_dist.proba_distribution(self.action_net(latent))
+
+    with pytest.warns(UserWarning, match="_get_action_dist_from_latent is never called"):
+        model = RecurrentPPO(Own, MaskInObservation(taxi()), n_steps=32, batch_size=32, policy_kwargs=SMALL_LSTM)
+    obs, info = MaskInObservation(taxi()).reset(seed=0)
+    taken = {int(model.learn(32).predict(obs)[0])} | {int(model.predict(obs)[0]) for _ in range(200)}
+    assert taken == set(np.flatnonzero(info["action_mask"]))
+
+
 def test_trpo_learns():
     with pytest.raises(ValueError, match="TRPO keeps the old policy"):
         TRPO(policy_for(AutoregressiveHead([3, 4], 8)), pairs())
