@@ -97,11 +97,9 @@ class ReportingLearner:
         return result
 
 
-class KeywordConnector:
+def keep_arguments(connector: Any, **arguments: Any) -> None:
     """A connector is saved with the arguments that RLlib finds on the call stack, unless it gives its own."""
-
-    def keep_arguments(self, **arguments: Any) -> None:
-        self._ctor_kwargs = arguments
+    connector._ctor_kwargs = arguments
 
 
 class AgentFilters(MeanStdFilter):

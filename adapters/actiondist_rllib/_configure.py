@@ -77,9 +77,8 @@ def configure(
     if head is not None and transforms:
         raise ValueError("A head brings its own transforms. Pass them to the head, not to configure().")
     offline, vtrace = algorithm in ("BC", "MARWIL"), algorithm in ("APPO", "IMPALA")
-    options = _stored.Options(
-        head, name, transforms, mask_key, mask_fn, logits_fn, force, offline, feature_keys, vtrace, True, bool(flatten)
-    )
+    rules = (head, name, transforms, mask_key, mask_fn, logits_fn, force)
+    options = _stored.Options(*rules, offline, feature_keys, vtrace, hides_keys=True, flatten=bool(flatten))
     _check_options(options, set(config.policies))
 
     new_stack, callbacks = config.enable_rl_module_and_learner, force_list(config.callbacks_class)

@@ -100,13 +100,9 @@ class Distribution:
 
 
 def default_extractor(space: Space[Any]) -> Any:
-    return (
-        CombinedExtractor
-        if isinstance(space, spaces.Dict)
-        else NatureCNN
-        if is_image_space(space)
-        else FlattenExtractor
-    )
+    if isinstance(space, spaces.Dict):
+        return CombinedExtractor
+    return NatureCNN if is_image_space(space) else FlattenExtractor
 
 
 @contextlib.contextmanager

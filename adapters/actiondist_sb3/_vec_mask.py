@@ -15,12 +15,8 @@ class _Row(gym.Env[Any, Any]):
     """Shows one row of a VecEnv to `MaskInObservation`, which knows how to read masks and watch actions."""
 
     def __init__(self, venv: VecEnv, obs: Any, mask: Any) -> None:
-        self.observation_space, self.action_space, self.obs, self.mask = (
-            venv.observation_space,
-            venv.action_space,
-            obs,
-            mask,
-        )
+        self.observation_space, self.action_space = venv.observation_space, venv.action_space
+        self.obs, self.mask = obs, mask
 
     def reset(self, **_: Any) -> tuple[Any, dict[str, Any]]:
         return self.obs, {}

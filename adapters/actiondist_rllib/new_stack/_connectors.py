@@ -12,7 +12,7 @@ from ray.rllib.core.columns import Columns
 
 from actiondist_gym import to_env_action
 from actiondist_rllib._batches import copy_of, has_continuous_part
-from actiondist_rllib._compat import KeywordConnector
+from actiondist_rllib._compat import keep_arguments
 from actiondist_rllib.new_stack._module import LIVE, DecodingModule, is_scripted
 
 
@@ -21,7 +21,7 @@ def _count(space: Space[Any] | None, key: str | None) -> int:
     return sum((name == key) + _count(part, key) for name, part in parts)
 
 
-class KeepMask(KeywordConnector, ConnectorV2):
+class KeepMask(ConnectorV2):
     """Comes after the user's connectors, and refuses them if they drop the mask."""
 
     first: ConnectorV2 | None = None
@@ -31,7 +31,7 @@ class KeepMask(KeywordConnector, ConnectorV2):
     ) -> None:
         self._mask_key = mask_key
         super().__init__(input_observation_space, input_action_space)
-        self.keep_arguments(mask_key=mask_key)
+        keep_arguments(self, mask_key=mask_key)
 
     def recompute_output_observation_space(self, input_observation_space: Any, input_action_space: Any) -> Any:
         if self.first is not None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from actiondist_gym import Decoder
 from actiondist_rllib._batches import copy_of, features_of, own_features
-from actiondist_rllib._compat import AgentFilters, FrameStacking, KeywordConnector, setting
+from actiondist_rllib._compat import AgentFilters, FrameStacking, keep_arguments, setting
 from actiondist_rllib._settings import input_space
 
 # The keys of an observation that has its features worked out beside it.
@@ -37,7 +37,7 @@ def _for_all(by_agent: dict[Any, Any]) -> Any:
     return by_agent[None] if None in by_agent else spaces.Dict(by_agent)
 
 
-class FeatureFilter(KeywordConnector, AgentFilters):
+class FeatureFilter(AgentFilters):
     """Puts the normalised features beside the observation, so that the mask and the callables get it as it was."""
 
     def __init__(
@@ -51,7 +51,7 @@ class FeatureFilter(KeywordConnector, AgentFilters):
     ) -> None:
         self._keys, self._flatten = (mask_key, feature_keys, hidden), flatten
         super().__init__(**settings)
-        self.keep_arguments(mask_key=mask_key, feature_keys=feature_keys, hidden=hidden, flatten=flatten, **settings)
+        keep_arguments(self, mask_key=mask_key, feature_keys=feature_keys, hidden=hidden, flatten=flatten, **settings)
 
     @classmethod
     def like(cls, theirs: Any, **keys: Any) -> FeatureFilter:
@@ -122,13 +122,13 @@ def _dealt_out(rest: list[Tensor], obs: Any, space: Space[Any]) -> Any:
     return share.reshape(share.shape[:-1] + space.shape) if isinstance(space, spaces.Box) else obs
 
 
-class FeatureStacking(KeywordConnector, FrameStacking):
+class FeatureStacking(FrameStacking):
     """Stacks each feature of a Dict observation along its last dimension, beside the latest mask."""
 
     def __init__(self, *, mask_key: str | None = None, **settings: Any) -> None:
         self._unstacked = (mask_key, RAW)
         super().__init__(**settings)
-        self.keep_arguments(mask_key=mask_key, **settings)
+        keep_arguments(self, mask_key=mask_key, **settings)
 
     @classmethod
     def like(cls, theirs: Any, mask_key: str | None) -> FeatureStacking:
@@ -167,13 +167,13 @@ class FeatureStacking(KeywordConnector, FrameStacking):
         return {k: v if k in self._unstacked else self._stack([frame[k] for frame in frames]) for k, v in last}
 
 
-class LiftMask(KeywordConnector, ConnectorV2):
+class LiftMask(ConnectorV2):
     """PrevActionsPrevRewards puts the whole observation under a key. This brings a masked one back to the top."""
 
     def __init__(self, *, mask_key: str, multi_agent: bool) -> None:
         self._mask_key, self._several = mask_key, multi_agent
         super().__init__()
-        self.keep_arguments(mask_key=mask_key, multi_agent=multi_agent)
+        keep_arguments(self, mask_key=mask_key, multi_agent=multi_agent)
 
     def recompute_output_observation_space(self, input_observation_space: Any, input_action_space: Any) -> Any:
         given = _by_agent(input_observation_space, self._several)
