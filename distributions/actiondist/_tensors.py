@@ -22,6 +22,7 @@ _FAKE, _VMAP = torch._C._TorchDispatchModeKey.FAKE, torch._C._functorch.Transfor
 # Looked up once, because each step asks a dozen times.
 _in_dynamo, _in_jit_trace = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
 _dispatch_mode, in_func_transform = torch._C._get_dispatch_mode, torch._C._are_functorch_transforms_active
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: "unknown")  # an old torch
 
 
 def _is_traced(tensor: Tensor) -> bool:
@@ -45,6 +46,11 @@ def can_check(tensor: Tensor) -> bool:
     if _is_traced(tensor):
         return False
     return not in_func_transform() or all(each.key() != _VMAP for each in torch._C._functorch.get_interpreter_stack())
+
+
+def may_be_rerun() -> bool:
+    """Whether this may be an activation checkpoint. Its two runs must record the same, so no cache may serve one."""
+    return _top_hooks(False) is not None
 
 
 def constant(values: tuple[Any, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:

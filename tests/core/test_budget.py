@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy import stats
 from torch.distributions import kl_divergence
+from torch.utils.checkpoint import checkpoint
 
 from actiondist import AutoregressiveHead, Bias, BudgetHead, CategoricalHead, CompositeHead, Ordinal, SubsetHead
 from actiondist.distributions import _budget, _totals
@@ -174,6 +175,16 @@ def test_what_users_do_around_a_distribution():
         torch.testing.assert_close(clone.probs, policy.probs)
     assert head(params.half()[:0], mask).sample((2,)).shape == (2, 0, 3)
     assert head(params.to("meta"), mask).entropy().is_meta
+
+
+@pytest.mark.parametrize("entropy_first", [False, True])
+def test_built_outside_an_activation_checkpoint(entropy_first):
+    scores, gradients = torch.randn(4, 6, requires_grad=True), []
+    for run in (lambda term: checkpoint(term, use_reentrant=False), lambda term: term()):
+        policy = SubsetHead(6, 2)(scores)
+        before = policy.entropy() if entropy_first else 0
+        gradients += torch.autograd.grad((before + run(policy.entropy) + policy.probs[:, 0]).sum(), scores)
+    torch.testing.assert_close(*gradients)
 
 
 def test_as_a_part():

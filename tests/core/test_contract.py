@@ -1,6 +1,7 @@
 """The promises that every head keeps."""
 
 import copy
+import functools
 import gc
 import math
 import pickle
@@ -12,6 +13,7 @@ import torch
 from scipy import stats
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Categorical, Distribution, Independent, kl_divergence
+from torch.utils.checkpoint import checkpoint
 
 from actiondist import MultiCategoricalHead
 from actiondist.distributions import _softmax, _sparse
@@ -354,6 +356,33 @@ def test_log_prob_and_entropy_in_any_order_and_any_number_of_passes(order, passe
             loss.backward()
         gradients.append(scores.grad)
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("inside", ["l", "e", "le"])
+@pytest.mark.parametrize("order", ["le", "el"])
+def test_a_policy_built_outside_an_activation_checkpoint(case, inside, order):
+    (params, mask), gradients = case.inputs((3,)), []
+    for run in (lambda term: checkpoint(term, use_reentrant=False), lambda term: term()):
+        torch.manual_seed(0)
+        policy = case.make()(params.requires_grad_(), mask)
+        terms = {"l": functools.partial(policy.log_prob, policy.sample()), "e": policy.entropy}
+        value = sum(run(terms[name]) if name in inside else terms[name]() for name in order)
+        policy.sample()
+        gradients += torch.autograd.grad(value.sum(), params)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_an_action_from_inference_mode_which_is_edited_before_the_backward_pass(case, shape):
+    params, mask = case.inputs((3,))
+    with torch.autograd.graph.disable_saved_tensors_hooks("as some transforms do"):
+        policy = case.make()(params.requires_grad_(), mask)
+    with torch.inference_mode():
+        drawn = policy.sample(shape)
+    log_prob = policy.log_prob(action := drawn.clone())
+    action.zero_()
+    expected = case.make()(params, mask).log_prob(drawn.clone())
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), params) for each in (log_prob, expected)))
 
 
 def test_a_policy_that_acted_in_inference_mode_serves_as_the_old_one(case):

@@ -6,10 +6,19 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributions import Categorical, kl_divergence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from actiondist import Bins, CategoricalHead, CompositeHead, GaussianHead, JointCategorical, MaskedCategorical
+from actiondist import (
+    Bins,
+    CategoricalHead,
+    CompositeHead,
+    GaussianHead,
+    JointCategorical,
+    JointHead,
+    MaskedCategorical,
+)
 
 
 @pytest.mark.parametrize("how", ["compile", "export"])
@@ -109,3 +118,30 @@ def test_kl_against_torchs_categorical():
         assert kl_divergence(ours, theirs).item() == pytest.approx(0.5 * math.log(4 / 3))
         assert kl_divergence(theirs, ours).item() == pytest.approx(0.25 * math.log(0.5) + 0.75 * math.log(1.5))
         assert kl_divergence(MaskedCategorical(torch.zeros(3)), theirs) == math.inf
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has one setting for all backends")
+def test_an_additive_head_under_one_backends_precision():
+    scores, backend = torch.randn(7), torch.backends.cuda.matmul
+    before, backend.fp32_precision = backend.fp32_precision, "tf32"
+    try:
+        policy = JointHead((3, 4), factorization="additive")(scores)
+    finally:
+        backend.fp32_precision = before
+    torch.testing.assert_close(policy.probs, (scores[:3, None] + scores[3:]).flatten().softmax(0))
+
+
+@pytest.mark.parametrize(("score", "weight"), [(-31.0, 1e30), (31.0, 1e-32)])
+def test_a_sequential_head_under_an_extreme_loss_weight(score, weight):
+    scores = torch.full((6,), score, requires_grad=True)
+    policy = JointHead((3, 3), factorization="sequential")(scores, torch.arange(9) != 1)
+    (gradient,) = torch.autograd.grad(policy.log_prob([0, 0]) * weight, scores)
+    torch.testing.assert_close(gradient / weight, torch.tensor([2 / 3, -1 / 3, -1 / 3, 0.5, 0, -0.5]))
+
+
+def test_a_tangent_through_a_sequential_heads_backward_pass():
+    scores = torch.randn(6, requires_grad=True)
+    log_prob = JointHead((3, 3), factorization="sequential")(scores, torch.arange(9) != 1).log_prob([0, 0])
+    with forward_ad.dual_level():
+        (dual,) = torch.autograd.grad(log_prob, scores, forward_ad.make_dual(torch.ones(()), torch.ones(())))
+        torch.testing.assert_close(*forward_ad.unpack_dual(dual))

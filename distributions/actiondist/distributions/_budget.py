@@ -11,7 +11,18 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 
 from actiondist._checks import NoLegalAction, check_actions, first_true, name_row
-from actiondist._tensors import Action, Sizes, as_tensor, brief, can_check, constant, is_eager, is_plain, widest_float
+from actiondist._tensors import (
+    Action,
+    Sizes,
+    as_tensor,
+    brief,
+    can_check,
+    constant,
+    is_eager,
+    is_plain,
+    may_be_rerun,
+    widest_float,
+)
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import layout_for
 from actiondist.distributions._softmax import cut_gradient_at_illegal, has_tangents
@@ -140,9 +151,11 @@ class Budget(ActionDistribution):
 
     def _marginals(self) -> Tensor:
         kept, wants_gradient = self._kept_marginals, torch.is_grad_enabled() and self._scores.requires_grad
+        if not is_eager(self._scores) or (wants_gradient and may_be_rerun()):
+            return self._usable_engine().marginals()
         if kept is None or kept.requires_grad != wants_gradient:
             kept = self._usable_engine().marginals()
-            self._kept_marginals = kept if is_eager(kept) and not kept.is_inference() else None
+            self._kept_marginals = None if kept.is_inference() else kept
         return kept
 
     def _mean(self, values: Tensor) -> Tensor:

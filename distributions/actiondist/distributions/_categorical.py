@@ -124,7 +124,7 @@ class DiscreteDistribution(ActionDistribution):
         else:
             action, place = self._action([block.sample(sample_shape) for block in self._blocks]), None
         if (not first.tuned or self._is_joint or self._has_gaps()) and is_eager(action):  # or else no check is spared
-            self._drawn = _Draw(action, place if first.tuned else None)
+            self._drawn = _Draw(action, place)
         return action
 
     def log_prob(self, value: Action) -> Tensor:

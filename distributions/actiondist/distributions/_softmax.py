@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from actiondist._tensors import in_func_transform, is_eager, widest_float
+from actiondist._tensors import in_func_transform, is_eager, may_be_rerun, widest_float
 
 _SMALL = 2048  # elements; below this, a torch call costs more than its arithmetic
 _HUGE = 32768  # elements; above this, saving passes over them pays for a backward pass in Python
@@ -122,25 +122,25 @@ class Softmax:
     def log_prob(self, choices: Tensor) -> Tensor:
         """`choices` has a value per softmax, after any number of sample dimensions."""
         logp, dim = self.logp, self.dim
+        if logp.requires_grad:
+            choices = choices.clone()  # the backward pass reads them, and the caller may edit theirs
         extra = choices.dim() + 1 - logp.dim()
         if extra:  # gather all samples along `dim`; expanding `logp` would copy it in the backward pass
             index = choices.flatten(0, extra - 1).movedim(0, dim)
             picked = logp.gather(dim, index).movedim(dim, 0).reshape(choices.shape)
             return self._total(cut_gradient_at_illegal(picked))
-        if not logp.requires_grad:
-            picked = logp.gather(dim, choices.unsqueeze(dim))
-        else:
-            index = choices.clone().unsqueeze(dim)  # the backward pass reads it, and the caller may edit theirs
-            if self._takes_shortcut():
-                total, self._entropy = _log_prob_and_entropy(self._shortcut, self, index)
-                return total
-            picked = cut_gradient_at_illegal(logp.gather(dim, index))
+        index = choices.unsqueeze(dim)
+        if self._takes_shortcut():
+            total, entropy = _log_prob_and_entropy(self._shortcut, self, index)
+            self._entropy = None if may_be_rerun() else entropy
+            return total
+        picked = cut_gradient_at_illegal(logp.gather(dim, index))
         return picked.sum(self._summed) if self._stacked else picked.squeeze(dim)
 
     def entropy(self) -> Tensor:
         if self._takes_shortcut():
             entropy, self._entropy = self._entropy, None  # each caller gets one of their own
-            if entropy is not None and _LogProbAndEntropy.share(entropy.grad_fn):
+            if entropy is not None and not may_be_rerun() and _LogProbAndEntropy.share(entropy.grad_fn):
                 return entropy
             return _log_prob_and_entropy(self._shortcut, self, None)[1]
         if self._stacked and self.dim != -1:  # summing both at once would loop over the few axes, forwards and back

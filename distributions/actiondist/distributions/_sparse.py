@@ -35,7 +35,7 @@ def pick(scores: Tensor, slots: Tensor, is_full: bool = False) -> Tensor:
     index = slots if is_full else slots.clamp_min(0)
     if not scores.requires_grad:
         picked = scores.gather(-1, index)
-    elif is_eager(scores):
+    elif is_eager(scores) and torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         # Its backward pass reads only their shape. With hooks, it does not mind if the caller edits them meanwhile.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
             picked = scores.gather(-1, index)
@@ -63,10 +63,10 @@ class SparseSoftmax(Softmax):
     def sample(self, shape: Sequence[int]) -> Tensor:
         return self.draw(shape)[0]
 
-    def draw(self, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """A sample, and its place among the slots."""
+    def draw(self, shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """A sample, and for acting its place among the slots. What autograd records must not depend on past draws."""
         place = super().sample(shape)
-        return self._slot(place), place
+        return self._slot(place), place if self.tuned and not self.logp.requires_grad else None
 
     def log_prob(self, choices: Tensor) -> Tensor:
         is_listed, place = (self.slots == choices.unsqueeze(-1)).max(-1)
@@ -74,7 +74,7 @@ class SparseSoftmax(Softmax):
 
     def log_prob_at(self, place: Tensor) -> Tensor:
         """That of a draw, which needs no search."""
-        return self.logp.take(place) if self._is_one_row and not self.logp.requires_grad else super().log_prob(place)
+        return self.logp.take(place) if self._is_one_row else super().log_prob(place)
 
     def is_like(self, other: Softmax) -> bool:
         return super().is_like(other) and is_eager(self.slots) and torch.equal(self.slots, other.slots)  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ Each has a way that always works, and a quick one for scores of ordinary size on
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -35,10 +36,16 @@ def _are_moderate(scores: Tensor, sizes: Sizes) -> bool:
 def additive(scores: Tensor, sizes: Sizes) -> Tensor:
     if not _are_moderate(scores, sizes):  # in float32, a large score on one axis would swallow another's differences
         return over_tuples(scores.to(widest_float(scores)), sizes, torch.add)
-    rounds = torch.is_autocast_enabled("cpu") or torch.get_float32_matmul_precision() != "highest"
-    if rounds or sum(sizes) * math.prod(sizes) > _MAX_MATRIX:
+    if _products_may_round() or sum(sizes) * math.prod(sizes) > _MAX_MATRIX:
         return over_tuples(scores, sizes, torch.add)
     return scores @ _membership(sizes, scores.dtype)
+
+
+def _products_may_round() -> bool:
+    try:
+        return torch.is_autocast_enabled("cpu") or torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # it has been set for one backend, through `fp32_precision`
+        return True
 
 
 @functools.lru_cache(maxsize=64)
@@ -101,18 +108,23 @@ class _Sequential(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         scores, *kept = ctx.saved_tensors
-        if (again := torch.is_grad_enabled()) or not is_plain(grad):  # for higher derivatives, or a batch of them
-            with torch.enable_grad():
-                table = _sequential(scores, ctx.sizes, kept[0].view(grad.shape[-1], -1).T.reshape(grad.shape) > 0)
-            return torch.autograd.grad(table, scores, grad, create_graph=again)[0], None, None
-        gradient, after = np.exp(_transposed(scores)), _transposed(grad)
-        with np.errstate(all="ignore"):  # as in torch, an infinite gradient is the caller's to notice
-            for weights, options, totals in zip(_split(gradient, ctx.sizes)[::-1], kept[::2], kept[1::2], strict=True):
-                each = after.reshape(options.shape)
-                after = each.sum(1)
-                weights *= np.einsum("pvr,pr->vr", options.numpy(), after / totals.numpy())
-                np.subtract(each.sum(0), weights, out=weights)
-        return torch.from_numpy(gradient.T.copy().reshape(scores.shape)), None, None
+        again = torch.is_grad_enabled()  # for higher derivatives
+        if not again and is_plain(grad) and not _softmax.has_tangents():
+            with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):  # under an extreme loss weight
+                return _gradient(scores, ctx.sizes, kept, grad), None, None
+        with torch.enable_grad():
+            table = _sequential(scores, ctx.sizes, kept[0].view(grad.shape[-1], -1).T.reshape(grad.shape) > 0)
+        return torch.autograd.grad(table, scores, grad, create_graph=again)[0], None, None
+
+
+def _gradient(scores: Tensor, sizes: Sizes, kept: list[Tensor], grad: Tensor) -> Tensor:
+    gradient, after = np.exp(_transposed(scores)), _transposed(grad)
+    for weights, options, totals in zip(_split(gradient, sizes)[::-1], kept[::2], kept[1::2], strict=True):
+        each = after.reshape(options.shape)
+        after = each.sum(1)
+        weights *= np.einsum("pvr,pr->vr", options.numpy(), after / totals.numpy())
+        np.subtract(each.sum(0), weights, out=weights)
+    return torch.from_numpy(gradient.T.copy().reshape(scores.shape))
 
 
 def _split(columns: Array, sizes: Sizes) -> list[Array]:
