@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actiondist._tensors import constant, is_eager, is_plain
-from actiondist.distributions._softmax import Softmax
+from actiondist.distributions._softmax import Softmax, has_tangents
 from actiondist.masks._legal_indices import listed, spread
 
 _MANY, _LONG = 32_768, 512  # logits in all and in a row; with fewer, finding the legal ones costs more than it saves
 _SHARE = 1 / 6  # of any row may be legal, and half that on average
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def few_legal(scores: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -35,13 +38,32 @@ def pick(scores: Tensor, slots: Tensor, is_full: bool = False) -> Tensor:
     index = slots if is_full else slots.clamp_min(0)
     if not scores.requires_grad:
         picked = scores.gather(-1, index)
-    elif is_eager(scores) and torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        # Its backward pass reads only their shape. With hooks, it does not mind if the caller edits them meanwhile.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-            picked = scores.gather(-1, index)
+    elif is_eager(scores) and not has_tangents():
+        picked = _gather(scores, index)
     else:
         picked = scores.clone().gather(-1, index)
     return picked if is_full else picked.masked_fill(slots < 0, -math.inf)
+
+
+class _Gather(torch.autograd.Function):
+    """Torch's own keeps the scores, which the caller may yet edit. And most of a step goes to the gradient's zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = scores.shape
+        return scores.gather(-1, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (index,) = ctx.saved_tensors
+        if not is_plain(grad) or grad.dtype not in _NUMPY_TYPES:
+            return grad.new_zeros(ctx.shape).scatter_add_(-1, index, grad), None
+        # NumPy asks for memory that is already zero, and in huge pages.
+        return torch.from_numpy(np.zeros(ctx.shape, _NUMPY_TYPES[grad.dtype])).scatter_add_(-1, index, grad), None
+
+
+_gather: Callable[..., Tensor] = _Gather.apply
 
 
 class SparseSoftmax(Softmax):
