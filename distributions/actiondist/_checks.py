@@ -24,8 +24,7 @@ class FaultyIndices(NoLegalAction):
 
 
 def first_true(flags: Tensor) -> list[int]:
-    index: list[int] = flags.nonzero()[0].tolist()
-    return index
+    return [int(index) for index in flags.nonzero()[0]]  # in torch 2.6, `tolist` fails under `torch.func`
 
 
 def name_row(index: list[int]) -> str:

@@ -61,9 +61,8 @@ class LimitedHead(Stored, Head):
         return {"transforms": self.transforms.as_given(), "on_empty": self._on_empty}
 
     def forward(self, params: Tensor, mask: Mask = None) -> Any:
-        if self._overrides(LimitedHead, "logits", "distribution") or (
-            isinstance(mask, Mapping) and mask.keys() - {"legal"}
-        ):
+        has_limits = isinstance(mask, Mapping) and any(key != "legal" for key in mask)
+        if has_limits or self._overrides(LimitedHead, "logits", "distribution"):
             return super().forward(params, mask)
         # The same, but it sees whether anything fits only once, as it builds the distribution.
         policy = self._budget(self._unchecked(params, mask), check=False)
@@ -139,7 +138,7 @@ class LimitedHead(Stored, Head):
             scores = torch.stack([torch.zeros_like(scores), scores], -1).flatten(-2)
         if "legal" in mask:
             scores = torch.where(self._slot_flags(mask["legal"]).clone(), scores, -math.inf)
-        if not mask.keys() - {"legal"}:
+        if all(key == "legal" for key in mask):
             rest = constant(self._costs + self._total, scores, scores.dtype)
             return torch.cat([scores, rest.expand(*scores.shape[:-1], -1)], -1)
         own = {"costs": self._costs, "low": self._total[:1], "high": self._total[1:]}

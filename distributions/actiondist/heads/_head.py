@@ -101,7 +101,7 @@ class Head(nn.Module, metaclass=StoredByName):
 def is_blank(mask: Mask, rows: Tensor) -> Tensor:
     """Which rows of a mask from `read_mask` hold no flag that is set. `rows` is shaped like the batch."""
     parts = flags_in(mask)
-    blank = torch.full_like(rows, bool(parts), dtype=torch.bool)
+    blank = torch.full_like(rows, len(parts) > 0, dtype=torch.bool)
     for part in parts:
         blank = blank & ~part.bool().unsqueeze(-1).flatten(rows.dim()).any(-1)
     return blank

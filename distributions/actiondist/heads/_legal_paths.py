@@ -36,7 +36,7 @@ def read_path_mask(
     for key, given in masks.items():
         if not callable(given):
             masks[key] = in_part(key, _read_part, given, heads[key], parts[key], parts, context)
-    return masks | extras
+    return {**masks, **extras}
 
 
 def _lists_parts(mask: Mask, parts: dict[Hashable, Part]) -> bool:
