@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import spaces
 
 from shop import MOST_JOBS, MOST_MACHINES, Shop, Task, random_shop
+from shop_prices import balance, priced_bound
 
-PAIR_FEATURES, SUMMARY_FEATURES = 14, 6
+PAIR_FEATURES, SUMMARY_FEATURES = 16, 6
 
 
 class ShopEnv(gym.Env[Any, Any]):
@@ -42,12 +43,14 @@ class ShopEnv(gym.Env[Any, Any]):
         able = np.isfinite(self._durations)
         shortest, options = np.nan_to_num(self._durations.min(-1), posinf=0), able.sum(-1, keepdims=True)
         self._unit = shortest.sum() / self._lengths.sum() or 1.0
-        # From each operation to the job's end: the least work, what only one machine can do, and each one's share.
+        # From each operation to the job's end: the least work, and what only one machine can do.
         self._work = _to_the_end(shortest)
         self._sure_load = _to_the_end(np.where(able & (options == 1), self._durations, 0))
-        self._likely_load = _to_the_end(np.where(able, self._durations, 0) / np.maximum(options, 1))
-        self._next = np.zeros(len(shop.jobs), int)
+        self._next, self._to_do = np.zeros(len(shop.jobs), int), able.any(-1)
         self._job_free, self._machine_free = np.zeros(len(shop.jobs)), np.zeros(shop.machines)
+        self._prices = np.ones(shop.machines)
+        for _ in range(30):  # after this, one round a step keeps up
+            self._prices, _ = balance(self._prices, self._durations[self._to_do], self._machine_free, self._unit)
         self.schedule: list[Task] = []
         self._bound = 0.0
         return self._observe(), {}
@@ -58,6 +61,7 @@ class ShopEnv(gym.Env[Any, Any]):
             raise ValueError(f"Machine {machine} may not take job {job} now.")
         start, end = self._start[machine, job], self._end[machine, job]
         self.schedule.append(Task(job, int(self._next[job]), machine, int(start), int(end)))
+        self._to_do[job, self._next[job]] = False
         self._next[job] += 1
         self._job_free[job] = self._machine_free[machine] = end
         before, obs = self._bound, self._observe()
@@ -77,11 +81,13 @@ class ShopEnv(gym.Env[Any, Any]):
         soonest = self._end.min()
         self._legal = able & ((self._start < soonest) | (self._end == soonest))
 
+        to_do = self._durations[self._to_do]
+        self._prices, load = balance(self._prices, to_do, self._machine_free, self._unit)
+        likely, costs = self._machine_free + load, durations * self._prices[:, None]
         job_bound, machine_bound = self._job_free + work, self._machine_free + self._sure_load[now].sum(0)
         bounds = job_bound.max(), machine_bound.max(), (self._machine_free.sum() + work.sum()) / len(durations)
-        self._bound = bound = max(self._bound, *bounds)  # no schedule from here ends sooner
-        load = self._likely_load[now].sum(0)
-        likely = self._machine_free + load
+        # No schedule from here ends sooner.
+        self._bound = bound = max(self._bound, *bounds, priced_bound(self._prices, to_do, self._machine_free))
 
         self._mask = np.zeros(self.action_space.nvec, np.int8)
         pairs = np.zeros((*self._mask.shape, PAIR_FEATURES), np.float32)
@@ -92,6 +98,7 @@ class ShopEnv(gym.Env[Any, Any]):
                 start - start.min(),
                 self._end[legal] - self._end.min(0)[jobs],  # than on the job's best machine
                 duration - durations.min(0)[jobs],
+                costs[legal] - costs.min(0)[jobs],
                 duration,
                 start - self._machine_free[machines],  # the machine's idle time
                 bound - job_bound[jobs],
@@ -100,7 +107,8 @@ class ShopEnv(gym.Env[Any, Any]):
                 likely.max() - likely[machines],
             ]
             shares = [_of_most(work)[jobs], _of_most(left)[jobs], _of_most(load)[machines], _of_most(wanted)[machines]]
-            pairs[legal] = np.log1p([*np.divide(times, self._unit), *shares, able.sum(0)[jobs]]).T
+            price, options = self._prices[machines], able.sum(0)[jobs]
+            pairs[legal] = np.log1p([*np.divide(times, self._unit), *shares, price, options]).T
             self._mask[legal] = 1
         slacks = bound - np.array([*bounds, self._job_free.min()])
         ahead = likely.max() - self._machine_free.min()

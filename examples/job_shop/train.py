@@ -28,7 +28,7 @@ from shop_chart import draw
 from shop_env import SUMMARY_FEATURES, ShopEnv, by_rule
 from shop_file import ShopFileError, read_shop
 
-STEPS = {"ppo": 220_000, "dqn": 30_000}
+STEPS = {"ppo": 160_000, "dqn": 30_000}
 
 
 class Scheduler(TorchRLModule, ValueFunctionAPI):
@@ -59,7 +59,7 @@ def make_config(args: argparse.Namespace) -> AlgorithmConfig:
     if args.algorithm == "ppo":
         batch = min(max(args.steps // 16, 256), 4096)  # a short run still gets its share of updates
         config = PPOConfig().training(lr=3e-3, train_batch_size=batch, minibatch_size=256, num_epochs=3)
-        config.training(lambda_=0.97, entropy_coeff=0.002, kl_coeff=0.0, vf_clip_param=100.0, grad_clip=1.0)
+        config.training(lambda_=0.98, entropy_coeff=0.01, kl_coeff=0.0, vf_clip_param=100.0, grad_clip=1.0)
         config.env_runners(num_envs_per_env_runner=32)
     else:
         epsilon = [[0, 1.0], [max(args.steps // 2, 1), 0.05]]

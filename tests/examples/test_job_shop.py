@@ -1,4 +1,5 @@
 import csv
+import itertools
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from scorer import Scorer, best_schedule
 from shop import Shop, Task, generate, random_shop, verified_makespan
 from shop_env import ShopEnv, play
 from shop_file import ShopFileError, read_shop
+from shop_prices import balance, priced_bound
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = ROOT.parent / "shared" / "data" / "fjsp"
@@ -156,3 +158,25 @@ def test_padding_changes_nothing_and_the_rewards_add_up():
         total += reward
     assert padded.schedule == best_schedule(scorer, shop)
     assert bound - total * padded._unit == pytest.approx(verified_makespan(shop, padded.schedule))
+
+
+def test_a_slow_machine_is_cheap():
+    durations, free, prices = np.array([[1.0, 3.0]] * 12), np.zeros(2), np.ones(2)
+    for _ in range(100):
+        prices, load = balance(prices, durations, free, unit=1.0)
+    # At best nine operations go to the first machine and three to the second. Equal prices would prove only 6.
+    assert load == pytest.approx([9, 9], abs=0.01)
+    assert prices[1] < prices[0]
+    assert 8 < priced_bound(prices, durations, free) <= 9
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_assignment_beats_the_priced_bound(seed):
+    random = np.random.default_rng(seed)
+    durations, free, prices = random.integers(0, 9, (5, 3)).astype(float), random.integers(0, 5, 3), np.ones(3)
+    durations[range(5), random.integers(0, 3, 5)] = np.inf
+    assignments = itertools.product(range(3), repeat=5)
+    best = min((free + np.bincount(each, durations[range(5), each], 3)).max() for each in assignments)
+    for _ in range(30):
+        prices, _ = balance(prices, durations, free, unit=1.0)
+        assert priced_bound(prices, durations, free) <= best + 1e-9
