@@ -108,7 +108,8 @@ def test_the_feasibility_check(schedule, message):
 )
 def test_the_command(tmp_path, flags):
     (tmp_path / "shop.txt").write_text(TRAP)
-    command = [sys.executable, ROOT / "examples/job_shop/train.py", "shop.txt", "--steps", "4000", "--output", "out"]
+    steps = "4000" if "dqn" in flags else "8000"
+    command = [sys.executable, ROOT / "examples/job_shop/train.py", "shop.txt", "--steps", steps, "--output", "out"]
     output = subprocess.check_output([*command, *flags], cwd=tmp_path, text=True)
     # One wrong choice in any of the copies gives 9.
     assert re.findall(r"^makespan: (\d+)$", output, re.MULTILINE) == ["7"]
