@@ -1,7 +1,17 @@
-"""Reading each form of mask into one: a flat bool tensor, True where legal.
+"""Reading every form of a discrete action's mask into one form: flat bool flags, True where legal.
 
-A mask's last dimensions say which form it has. Where two forms fit, the declared one wins, and else the one
-that leaves as many dimensions as the batch has. The batch's size never has a say.
+An action with axes of sizes `nvec` takes these masks for one row:
+
+    per axis      (sum(nvec),)      the axes side by side
+                  (len(nvec), n)    the axes stacked, if all have n values
+                  a tuple           one mask for each axis
+    over tuples   nvec              a flag for each combination of values
+                  (prod(nvec),)     the same, flattened in row-major order
+
+The last dimensions of a mask say which form it has. If two forms fit, the declared one wins, and otherwise the one
+that leaves as many leading dimensions as the batch has. The size of the batch is never used.
+
+Some shapes are both per axis and over tuples. `is_ambiguous` finds them, and `_is_over_tuples` decides them.
 """
 
 from __future__ import annotations
@@ -9,7 +19,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +29,10 @@ from actiondist.masks._flags import as_flags, as_values, join, over_tuples, shap
 from actiondist.masks._legal_indices import LegalIndices, spread
 
 Shape = tuple[int, ...]
-Bits = Literal["may_be_set", "gymnasium"]  # how to read a mask with one entry per bit
+# How to read a mask with one entry per bit. "may_be_set": 0 forces the bit off and 1 leaves it free.
+# "gymnasium": 0 forces it off, 1 forces it on and 2 leaves it free.
+Bits = Literal["may_be_set", "gymnasium"]
+# What is known about the masks in advance: the shape of one row, or that a tuple holds one mask per axis.
 Declared = Shape | Literal["per axis"] | None
 
 GYMNASIUM_BITS = (
@@ -30,22 +43,31 @@ GYMNASIUM_BITS = (
 
 
 def needs_reading(mask: Mask, logits: Tensor, width: int | None = None) -> bool:
-    """A quick way past `MaskForm.read`, for no mask or one that is already as it would return it."""
-    if isinstance(mask, Tensor):
-        shape = logits.shape if width is None else (*logits.shape[:-1], width)
-        same_shape = mask.dim() == len(shape) and mask.shape == shape  # an export's batch meets only itself
-        return mask.dtype != torch.bool or not same_shape or mask.device != logits.device
-    return mask is not None
+    """False if `MaskForm.read` can be skipped: there is no mask, or it is already flags that match the logits.
+
+    Args:
+        mask: Any mask.
+        logits: Shaped `(..., n)`.
+        width: The number of flags in a row, if that is not `n`.
+    """
+    if not isinstance(mask, Tensor):
+        return mask is not None
+    shape: Sequence[int] = logits.shape
+    if width is not None:
+        shape = (*shape[:-1], width)
+    # Rank first, so that a symbolic batch size under export is compared only with itself.
+    same_shape = mask.dim() == len(shape) and mask.shape == shape
+    return mask.dtype != torch.bool or not same_shape or mask.device != logits.device
 
 
 class MaskForm(NamedTuple):
     """The masks that fit one discrete action.
 
     Attributes:
-        kind: A flag for each value of one choice, for each value of each axis, or for each tuple.
+        kind: What has a flag: each value of one choice, each value of each axis, or each tuple of values.
         sizes: The number of values on each axis.
         grid: The action's shape, if a space lays the axes out in several dimensions or as bits.
-        bits: Set if the axes are bits.
+        bits: Set if the axes are bits, so that a mask may have one entry per bit.
         declared: One row's shape, or "per axis" for a tuple of masks, if the mask's space is known.
     """
 
@@ -56,145 +78,337 @@ class MaskForm(NamedTuple):
     declared: Declared = None
 
     def softmaxes(self) -> Sizes:
-        """The runs of flags in each of which one must be set."""
-        return (math.prod(self.sizes),) if self.kind == "tuples" else self.sizes
+        """The size of each softmax over the flat flags. Every softmax needs a flag that is set."""
+        if self.kind == "tuples":
+            return (math.prod(self.sizes),)
+        return self.sizes
 
     def read(self, mask: Mask, batch: Sequence[int], device: torch.device | None = None, check: bool = True) -> Tensor:
-        """The flags, shaped `(..., sum(softmaxes))`, with leading dimensions that broadcast with `batch`."""
-        if isinstance(mask, LegalIndices):
-            return self._from_indices(mask, batch, device, check)
-        if isinstance(mask, (tuple, list)) and self.kind != "choice" and (axes := self._per_axis(mask)):
-            flags = join([self._read_axis(axis, part, batch, device, check) for axis, part in enumerate(axes)])
-            return over_tuples(flags, self.sizes, torch.logical_and) if self.kind == "tuples" else flags
-        values = as_values(mask, device)
-        row = self._row_shape(values.shape, batch)
-        if row is None or broadcast(values.shape[: -len(row)], batch) is None:
-            raise ValueError(self._misfit(values.shape, batch))
-        values = values.flatten(-len(row))
-        return self._from_bits(values) if self.bits and row == self.grid else as_flags(values, check=check)
+        """Reads a mask of any accepted form.
 
-    def _from_indices(self, mask: LegalIndices, batch: Sequence[int], device: Any, check: bool) -> Tensor:
-        if len(self.softmaxes()) > 1 and not self.bits:
+        Args:
+            mask: An array, a sequence with a mask for each axis, or `LegalIndices`.
+            batch: The batch shape of the logits.
+            device: Where the result goes.
+            check: Whether to check the values. Shapes are always checked.
+
+        Returns:
+            Bool flags `(..., sum(softmaxes))`, whose leading dimensions broadcast with `batch`.
+        """
+        if isinstance(mask, LegalIndices):
+            return self._read_indices(mask, batch, device, check)
+        if isinstance(mask, (tuple, list)) and self.kind != "choice":
+            axes = self._split_into_axes(mask)
+            if axes:
+                return self._read_axes(axes, batch, device, check)
+        return self._read_array(as_values(mask, device), batch, check)
+
+    def per_tuple(self, flags: Tensor) -> Tensor:
+        """From the result of `read` to a flag for each tuple, `(..., prod(sizes))` in row-major order."""
+        if self.kind == "tuples":
+            return flags
+        return over_tuples(flags, self.sizes, torch.logical_and)
+
+    # Lists of legal actions
+
+    def _read_indices(
+        self, mask: LegalIndices, batch: Sequence[int], device: torch.device | None, check: bool
+    ) -> Tensor:
+        softmaxes = self.softmaxes()
+        if self.bits:  # the indices list the bits that may be set
+            num_choices = len(self.sizes)
+        elif len(softmaxes) == 1:
+            num_choices = softmaxes[0]
+        else:
             raise ValueError(
                 f"LegalIndices list the actions of one choice, and {brief(self.sizes)} are independent axes. Pass a "
                 "tuple with one for each axis, or use a JointHead."
             )
-        n = len(self.sizes) if self.bits else self.softmaxes()[0]  # of bits, they list those that may be set
-        slots, _ = mask._slots(n, batch, device, check)
-        flags = spread(slots >= 0, slots, n, False).contiguous()
-        return torch.stack([torch.ones_like(flags), flags], -1).flatten(-2) if self.bits else flags
+        slots, _ = mask._slots(num_choices, batch, device, check)
+        flags = spread(slots >= 0, slots, num_choices, False).contiguous()
+        if self.bits:
+            return _flags_of_bits(torch.ones_like(flags), flags)
+        return flags
 
-    def _rows(self) -> list[Shape]:
-        """The shapes that one row's mask may have as an array."""
-        sizes, flat = self.sizes, (sum(self.softmaxes()),)
+    # Arrays
+
+    def _read_array(self, values: Tensor, batch: Sequence[int], check: bool) -> Tensor:
+        row = self._row_shape(values.shape, batch)
+        if row is None or broadcast(values.shape[: -len(row)], batch) is None:
+            raise ValueError(self._misfit_message(values.shape, batch))
+        values = values.flatten(-len(row))
+        if self.bits and row == self.grid:
+            return self._read_bits(values)
+        return as_flags(values, check=check)
+
+    def _read_bits(self, values: Tensor) -> Tensor:
+        """From an entry per bit, `(..., bits)`, to two flags per bit."""
+        if self.bits == "gymnasium":
+            is_free = values == 2
+            must_be_set = as_flags(values.masked_fill(is_free, 0))
+            return _flags_of_bits(~must_be_set, must_be_set | is_free)
+        if can_check(values) and (values == 2).any():
+            raise ValueError(GYMNASIUM_BITS)
+        may_be_set = as_flags(values)
+        return _flags_of_bits(torch.ones_like(may_be_set), may_be_set)
+
+    def _accepted_rows(self) -> list[Shape]:
+        """The shapes that one row's mask may have as an array, in order of preference."""
         if self.kind == "tuples":
-            return [sizes, flat]
-        rows: list[Shape] = [flat]
-        if self.kind == "axes" and min(sizes) == max(sizes):
-            if sizes != (2, 2) or self.bits:  # which is how a mask over pairs is shaped
-                rows.append((len(sizes), sizes[0]))
-            if len(self.grid) > 1:
-                rows.append((*self.grid, sizes[0]))
-        return [*rows, self.grid] if self.bits else rows
+            return _rows_over_tuples(self.sizes)
+        if self.kind == "choice":
+            rows: list[Shape] = [(sum(self.sizes),)]
+        else:
+            rows = _rows_per_axis(self.sizes, self.grid)
+        if self.bits:  # which have no masks over tuples
+            return [*rows, self.grid]
+        if len(self.sizes) > 1 and self.sizes in rows:  # that shape is over tuples: see `_is_over_tuples`
+            rows.remove(self.sizes)
+        return rows
 
     def _fitting_rows(self, shape: Sequence[int]) -> list[Shape]:
-        return [row for row in self._rows() if _ends_in(shape, row)]
+        return [row for row in self._accepted_rows() if _ends_in(shape, row)]
 
     def _row_shape(self, shape: Sequence[int], batch: Sequence[int]) -> Shape | None:
-        rows, flat = self._fitting_rows(shape), (sum(self.softmaxes()),)
-        if self.declared in rows:  # the flat form stays, since that is what `force` returns
+        """The last dimensions of `shape` that make up one row, or None if no accepted form fits."""
+        rows = self._fitting_rows(shape)
+        if not rows:
+            return None
+        if len(rows) == 1:
+            return rows[0]
+
+        flat = (sum(self.softmaxes()),)
+        if self.declared in rows:
+            # The flat form stays possible, because `force` returns it.
             rows = [row for row in rows if row in (self.declared, flat)]
-        if len(rows) > 1 and flat in rows and (self.kind == "tuples" or self.bits) and shape[:-1] != batch:
-            rows = [row for row in rows if row != flat] or rows  # an axis of size 1 is no batch dimension
-        if len(rows) > 1:
-            for leading in (len(batch), 0):
-                for row in rows:
-                    if len(shape) - len(row) == leading:
-                        return row
-        return rows[0] if rows else None
 
-    def _misfit(self, shape: Sequence[int], batch: Sequence[int]) -> str:
+        # With nvec (1, 3), a mask shaped (B, 1, 3) also ends in the flat form, but its 1 is an axis.
+        shaped_rows = [row for row in rows if row != flat]
+        may_have_unit_axes = self.kind == "tuples" or self.bits is not None
+        if may_have_unit_axes and shaped_rows and flat in rows and shape[:-1] != batch:
+            rows = shaped_rows
+
+        # Prefer a mask for each row of the batch, and then one mask that all rows share.
+        for num_batch_dims in (len(batch), 0):
+            for row in rows:
+                if len(shape) - len(row) == num_batch_dims:
+                    return row
+        return rows[0]
+
+    def _misfit_message(self, shape: Sequence[int], batch: Sequence[int]) -> str:
         width = sum(self.softmaxes())
-        hint = {
-            "choice": "",
-            "axes": " Or pass a tuple with one mask per axis. A mask over tuples needs JointHead or JointCategorical.",
-            "tuples": f" Or end it in {brief(self.sizes)}, with the axes in the order of nvec.",
-        }[self.kind]
-        if isinstance(self.declared, tuple) and not _ends_in(shape, self.declared):
-            hint = f" The mask's space declares the shape {brief(self.declared)} for each row."
-        return (
+        message = (
             f"A mask of shape {tuple(shape)} does not fit logits of shape {(*batch, width)}: it needs a last "
-            f"dimension of {width} and batch dimensions that broadcast.{hint}"
+            f"dimension of {width} and batch dimensions that broadcast."
         )
+        if isinstance(self.declared, tuple) and not _ends_in(shape, self.declared):
+            return f"{message} The mask's space declares the shape {brief(self.declared)} for each row."
+        if self.kind == "axes":
+            return (
+                f"{message} Or pass a tuple with one mask per axis. A mask over tuples needs JointHead or "
+                "JointCategorical."
+            )
+        if self.kind == "tuples":
+            return f"{message} Or end it in {brief(self.sizes)}, with the axes in the order of nvec."
+        return message
 
-    def _read_axis(self, axis: int, mask: Mask, batch: Sequence[int], device: Any, check: bool) -> Tensor:
+    # Tuples and lists, which hold either a mask for each axis or the rows of an array
+
+    def _read_axes(
+        self, axes: Sequence[Mask], batch: Sequence[int], device: torch.device | None, check: bool
+    ) -> Tensor:
+        flags = join([self._read_axis(axis, mask, batch, device, check) for axis, mask in enumerate(axes)])
+        if self.kind == "tuples":
+            return over_tuples(flags, self.sizes, torch.logical_and)
+        return flags
+
+    def _read_axis(
+        self, axis: int, mask: Mask, batch: Sequence[int], device: torch.device | None, check: bool
+    ) -> Tensor:
         size = self.sizes[axis]
+        if mask is None:
+            mask = [True] * size
         try:
-            return MaskForm("choice", (size,)).read([True] * size if mask is None else mask, batch, device, check)
+            return MaskForm("choice", (size,)).read(mask, batch, device, check)
         except ValueError as error:
             raise ValueError(f"{error} This is the mask of axis {axis}.") from None
 
-    def _per_axis(self, mask: Sequence[Mask]) -> Sequence[Mask] | None:
+    def _split_into_axes(self, mask: Sequence[Mask]) -> Sequence[Mask] | None:
         """The mask of each axis, or None if the sequence stands for an array."""
         axes = mask
-        if len(self.grid) > 1 and _nests_like(mask, self.grid):  # as Gymnasium's sample() wants them
+        if len(self.grid) > 1 and _nests_like(mask, self.grid):  # as Gymnasium's sample() takes them
             for _ in self.grid[1:]:
                 axes = [part for row in axes for part in row]
         if len(axes) != len(self.sizes):
             return None
-        shapes = [(n,) if part is None else shape_of(part) for part, n in zip(axes, self.sizes, strict=True)]
-        if len(set(shapes)) > 1 or any([part is None or isinstance(part, LegalIndices) for part in axes]):
-            return axes  # no array is ragged
-        if [shape[-1:] for shape in shapes] != [(n,) for n in self.sizes]:
-            return None
-        shape, batched = shape_of(mask), len(shapes[0]) > 1
-        if isinstance(self.declared, tuple) and self.declared[-1:] == shape[-1:]:
-            return None if batched or _ends_in(shape, self.declared) else axes
-        return axes if not self._fitting_rows(shape) or self._means_axes(mask, axes[0], batched) else None
 
-    def _means_axes(self, mask: Sequence[Mask], first: Mask, batched: bool) -> bool:
-        """For a sequence that fits both ways. A tuple holds axes, and nested lists are an array."""
-        is_tuple, is_array = isinstance(mask, tuple), not isinstance(first, (list, tuple))
-        if self.declared == "per axis" and not (batched and isinstance(first, tuple)):
+        if any([part is None or isinstance(part, LegalIndices) for part in axes]):
+            return axes  # an array holds neither
+        shapes = [shape_of(part) for part in axes]
+        if len(set(shapes)) > 1:
+            return axes  # an array is not ragged
+        if [shape[-1:] for shape in shapes] != [(size,) for size in self.sizes]:
+            return None
+
+        if self._holds_axes(mask, axes[0]):
+            return axes
+        return None
+
+    def _holds_axes(self, mask: Sequence[Mask], first: Mask) -> bool:
+        """Decides a rectangular sequence whose items fit the axes. `first` would be the mask of axis 0."""
+        shape = shape_of(mask)
+        is_batched = len(shape_of(first)) > 1
+        if isinstance(self.declared, tuple) and self.declared[-1:] == shape[-1:]:
+            return not is_batched and not _ends_in(shape, self.declared)
+        if not self._fitting_rows(shape):
             return True
-        if len(self.sizes) == 1:  # both ways give the same flags
-            return (is_tuple or is_array) and self.kind == "axes" and not self.bits
+        if self.declared == "per axis":
+            is_tuple_per_row = is_batched and isinstance(first, tuple)
+            if not is_tuple_per_row:
+                return True
+        return self._holds_axes_by_type(mask, first, is_batched)
+
+    def _holds_axes_by_type(self, mask: Sequence[Mask], first: Mask, is_batched: bool) -> bool:
+        """Decides a sequence that fits both ways: a tuple holds axes, and nested lists are an array.
+
+        It raises, or warns, if the types are mixed so that either could be meant.
+        """
+        is_tuple = isinstance(mask, tuple)
+        holds_tuples = isinstance(first, tuple)
+        holds_arrays = not isinstance(first, (list, tuple))
+        has_plain_axes = self.kind == "axes" and not self.bits
+
+        if len(self.sizes) == 1:  # both readings give the same flags
+            return has_plain_axes and (is_tuple or holds_arrays)
         if self.kind == "tuples" and is_tuple:
             raise ValueError(
                 f"With axes {brief(self.sizes)} this tuple could be one mask per axis or the rows of a mask over "
                 "tuples. For a mask over tuples pass an array; for one mask per axis use MultiCategoricalHead."
             )
-        if not batched and not (self.bits and is_tuple):
-            return self.kind == "axes" and not self.bits
+        is_tuple_of_bits = is_tuple and self.bits is not None
+        if not is_batched and not is_tuple_of_bits:
+            return has_plain_axes
         if self.kind == "tuples" and shape_of(first)[0] != len(self.sizes):
             return False  # as masks per axis they would not fit the same batch
+
         doubt = (
             f"With axes {brief(self.sizes)} this {type(mask).__name__} could hold a mask for each row or for each "
             "axis. Stack the rows into one array, pass the axes as a tuple of tensors, or give head_for a mask_space."
         )
-        if (is_tuple and isinstance(first, tuple)) or (not is_tuple and is_array):
+        is_tuple_of_tuples = is_tuple and holds_tuples
+        is_list_of_arrays = not is_tuple and holds_arrays
+        if is_tuple_of_tuples or is_list_of_arrays:
             raise ValueError(doubt)
         if not isinstance(first, (Tensor, tuple)):
-            warnings.warn(f"{doubt} It is read as one for each {'axis' if is_tuple else 'row'}.", stacklevel=2)
+            item = "axis" if is_tuple else "row"
+            warnings.warn(f"{doubt} It is read as one for each {item}.", stacklevel=2)
         return is_tuple
 
-    def _from_bits(self, values: Tensor) -> Tensor:
-        if self.bits == "gymnasium":
-            free = values == 2
-            one = as_flags(values.masked_fill(free, 0))
-            return torch.stack([~one, one | free], -1).flatten(-2)
-        if can_check(values) and (values == 2).any():
-            raise ValueError(GYMNASIUM_BITS)
-        may_be_set = as_flags(values)
-        return torch.stack([torch.ones_like(may_be_set), may_be_set], -1).flatten(-2)
+
+def declared_by(example: Mask) -> Declared:
+    """What one row's mask says about all masks. A dict, a single number or None says nothing."""
+    if isinstance(example, tuple):
+        return "per axis"
+    return shape_of(example) or None
+
+
+# Per axis, or over tuples?
+
+
+def form_for_shape(nvec: Sizes, shape: Sequence[int]) -> MaskForm:
+    """The form of an array of flags, per axis or over tuples, going by its last dimensions.
+
+    Args:
+        nvec: The number of values on each axis.
+        shape: The array's shape, which may start with batch dimensions.
+
+    Raises:
+        ValueError: If the array is flat and `sum(nvec) == prod(nvec)`. One that fits neither form is refused later,
+            by `MaskForm.read`.
+    """
+    row = nvec
+    if not _ends_in(shape, nvec):
+        row = tuple(shape[-1:])
+    if _is_over_tuples(nvec, row):
+        return MaskForm("tuples", nvec)
+    return MaskForm("axes", nvec)
+
+
+def form_for_grid(nvec: Sizes, grid: Shape, bits: Bits | None, declared: Declared) -> MaskForm:
+    """The form of the masks for an action of shape `grid`. It is per axis, unless `declared` is a shape over tuples.
+
+    Raises:
+        ValueError: If the declared shape fits neither form, or is flat and fits both.
+    """
+    if not grid:
+        return MaskForm("choice", nvec, declared=declared)
+    per_axis = MaskForm("axes", nvec, grid, bits, declared)
+    if bits or len(nvec) == 1 or not isinstance(declared, tuple):
+        return per_axis
+    if _is_over_tuples(nvec, declared, advice=", or pass a JointHead or MultiCategoricalHead as the head"):
+        return per_axis._replace(kind="tuples")
+    if declared not in _rows_per_axis(nvec, grid):
+        raise ValueError(
+            f"A mask of shape {declared} does not fit the axes {brief(nvec)}. It must be {(sum(nvec),)} for a mask per "
+            "axis. A mask over tuples is shaped like the axes, or is that grid flattened."
+        )
+    return per_axis
+
+
+def is_ambiguous(nvec: Sizes, row: Shape) -> bool:
+    """Whether one row's mask of this shape could be per axis as well as over tuples.
+
+    That is so for a flat mask if `sum(nvec) == prod(nvec)`, as with (2, 2) or (1, 2, 3), and for a mask of shape
+    (2, 2) if `nvec` is (2, 2). With one axis, both readings are the same.
+    """
+    return len(nvec) > 1 and row in _rows_per_axis(nvec, ()) and row in _rows_over_tuples(nvec)
+
+
+def _is_over_tuples(nvec: Sizes, row: Shape, advice: str = "") -> bool:
+    """The rule for ambiguous shapes: a mask shaped like `nvec` is over tuples, and a flat one is refused."""
+    if row == nvec:
+        return True
+    if is_ambiguous(nvec, row):
+        raise ValueError(
+            f"With axes {nvec}, a mask of {row[0]} entries could be per axis or over tuples. Shape it {nvec} "
+            f"for tuples or give a Tuple of masks for the axes{advice}."
+        )
+    return row in _rows_over_tuples(nvec)
+
+
+def _rows_over_tuples(nvec: Sizes) -> list[Shape]:
+    return [nvec, (math.prod(nvec),)]
+
+
+def _rows_per_axis(nvec: Sizes, grid: Shape) -> list[Shape]:
+    rows: list[Shape] = [(sum(nvec),)]
+    can_stack = min(nvec) == max(nvec)
+    if can_stack:
+        rows.append((len(nvec), nvec[0]))
+    if can_stack and len(grid) > 1:
+        rows.append((*grid, nvec[0]))
+    return rows
+
+
+def _flags_of_bits(may_be_clear: Tensor, may_be_set: Tensor) -> Tensor:
+    """Interleaves two tensors `(..., bits)` into the flags `(..., 2 * bits)` of the values 0 and 1."""
+    return torch.stack([may_be_clear, may_be_set], -1).flatten(-2)
 
 
 def _ends_in(shape: Sequence[int], row: Shape) -> bool:
-    """From the back, so that an export's symbolic batch size is not compared with anything."""
-    return len(shape) >= len(row) and all(shape[-back] == row[-back] for back in range(1, len(row) + 1))
+    if len(shape) < len(row):
+        return False
+    # From the back, stopping at the first mismatch, so that a symbolic batch size under export is not compared.
+    for back in range(1, len(row) + 1):  # noqa: SIM110 (older versions of torch.compile take no generator)
+        if shape[-back] != row[-back]:
+            return False
+    return True
 
 
 def _nests_like(mask: Mask, grid: Shape) -> bool:
+    """Whether nested sequences have the shape `grid`, with one axis's mask at each position. Only the first is seen."""
     if not grid:
         return mask is None or len(shape_of(mask)) > 0
-    return isinstance(mask, (tuple, list)) and len(mask) == grid[0] and _nests_like(mask[0], grid[1:])
+    if not isinstance(mask, (tuple, list)) or len(mask) != grid[0]:
+        return False
+    return _nests_like(mask[0], grid[1:])
