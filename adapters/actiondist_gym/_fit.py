@@ -19,8 +19,9 @@ from actiondist.distributions._composite import Composite
 from actiondist.distributions._paths import Path
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import as_head, zero_params
+from actiondist.masks._forms import declared_by
 from actiondist_gym._grid_head import GridHead
-from actiondist_gym._mask_forms import bits_of, declared_by
+from actiondist_gym._mask_forms import bits_of, example_mask
 from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
 
 _SAMPLES = 256  # of a distribution that does not state its support
@@ -98,9 +99,9 @@ def _contains(space: Space[Any], samples: Action) -> bool:
 
 def _declare(head: Head, action_space: Space[Any], mask_space: Space[Any]) -> None:
     if isinstance(head, (DiscreteHead, GridHead)):
-        head._declared_mask = declared_by(mask_space)
+        head._declared_mask = declared_by(example_mask(mask_space))
     if isinstance(head, GridHead):
-        head._bits = bits_of(action_space, mask_space)
+        head._bits = bits_of(action_space, example_mask(mask_space))
     if isinstance(head, CompositeHead):
         actions, masks = parts_of(action_space) or {}, parts_of(mask_space) or {}
         for key, part in head._parts().items():

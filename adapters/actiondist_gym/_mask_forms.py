@@ -1,77 +1,196 @@
-"""What the spaces say about the form of a mask."""
+"""What the spaces say about the form of a mask, and the space of a mask that comes without one."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
+from numpy.typing import NDArray
+from torch import Tensor
 
-from actiondist._tensors import Mask, brief
-from actiondist.masks._forms import Bits, Declared, MaskForm
-from actiondist_gym._spaces import Grid
+from actiondist._tensors import Mask, as_tensor
+from actiondist.masks._forms import Bits, MaskForm, declared_by, form_for_grid, is_ambiguous
+from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
+
+_CPU = torch.device("cpu")
+
+# The keys of a mask of limits. They mean something only in the mask of an action that has no parts.
+FLAGS_KEY = "legal"
+_LIMIT_KEYS = {FLAGS_KEY, "low", "high", "costs"}
+
+
+def example_mask(mask_space: Space[Any]) -> Any:
+    """One row that holds the upper bounds of a mask's space, as `Head.declare_mask` takes it.
+
+    It is a CPU tensor with no batch dimension, or nested dicts and tuples of those.
+    """
+    return map_leaves(lambda _, leaf: as_tensor(upper_bounds(leaf), _CPU), None, mask_space)
+
+
+def upper_bounds(space: Space[Any]) -> NDArray[Any]:
+    """The highest value of each entry in the space of one array."""
+    if space.shape is None:
+        raise ValueError(f"A mask must be an array, or a Dict or Tuple of arrays, unlike {space}.")
+    if isinstance(space, spaces.Box):
+        return space.high
+    if isinstance(space, spaces.MultiDiscrete):
+        return np.asarray(space.start + space.nvec - 1)
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(space.start + space.n - 1)
+    return np.ones(space.shape, space.dtype)
 
 
 def form_for(action_space: Space[Any], mask_space: Space[Any] | None) -> MaskForm:
-    """How to read masks from `mask_space` for a discrete action."""
-    grid, bits = Grid.of(action_space), bits_of(action_space, mask_space)
-    declared = None if mask_space is None else declared_by(mask_space)
-    if not grid.shape:
-        return MaskForm("choice", grid.nvec, declared=declared)
-    joint = not bits and isinstance(declared, tuple) and _is_joint(grid, declared)
-    return MaskForm("tuples" if joint else "axes", grid.nvec, grid.shape, bits, declared)
+    """How to read flags from `mask_space` for a discrete action."""
+    grid = Grid.of(action_space)
+    example = None
+    if mask_space is not None:
+        example = example_mask(mask_space)
+    return form_for_grid(grid.nvec, grid.shape, bits_of(action_space, example), declared_by(example))
 
 
-def declared_by(mask_space: Space[Any]) -> Declared:
-    return "per axis" if isinstance(mask_space, spaces.Tuple) else mask_space.shape or None
+def bits_of(actions: Space[Any] | Grid, example: Any) -> Bits | None:
+    """How to read a mask with one entry per bit, or None if the action is not a MultiBinary.
 
-
-def bits_of(action_space: Space[Any], mask_space: Space[Any] | None) -> Bits | None:
-    if not isinstance(action_space, spaces.MultiBinary):
+    Args:
+        actions: The action space, or the grid of a MultiBinary. A grid does not tell a MultiBinary from a Box of
+            0 and 1, so pass one only if the action is known to be bits.
+        example: The result of `example_mask`, or None. A mask that may hold a 2 is in Gymnasium's form.
+    """
+    if not isinstance(actions, (spaces.MultiBinary, Grid)):
         return None
-    if isinstance(mask_space, spaces.MultiDiscrete):
-        return "gymnasium" if (mask_space.nvec == 3).all() else "may_be_set"
-    return "gymnasium" if isinstance(mask_space, spaces.Box) and (mask_space.high == 2).all() else "may_be_set"
+    if isinstance(example, Tensor) and (example == 2).all():
+        return "gymnasium"
+    return "may_be_set"
 
 
-def _is_joint(grid: Grid, shape: tuple[int, ...]) -> bool:
-    nvec = grid.nvec
-    if len(nvec) == 1:
-        return False
-    flat, tuples = (sum(nvec),), (math.prod(nvec),)
-    if shape == flat == tuples:
-        raise ValueError(
-            f"With axes {nvec}, a mask of {flat[0]} entries could be per axis or over tuples. Shape it {nvec} "
-            "for tuples or give a Tuple of masks for the axes, or pass a JointHead or MultiCategoricalHead "
-            "as the head."
-        )
-    if shape not in (flat, tuples, nvec, (len(nvec), nvec[0]), (*grid.shape, nvec[0])):
-        raise ValueError(
-            f"A mask of shape {shape} does not fit the axes {brief(nvec)}. It must be {flat} for a mask per axis. "
-            "A mask over tuples is shaped like the axes, or is that grid flattened."
-        )
-    return shape in (nvec, tuples)
+def flag_space_of(mask_space: Space[Any] | None) -> Space[Any] | None:
+    """The space of the flags in the mask of an action that has no parts. A mask of limits may have none."""
+    if isinstance(mask_space, spaces.Dict):
+        return mask_space.spaces.get(FLAGS_KEY)
+    return mask_space
 
 
-def fill_free_axes(mask: Mask, action_space: Space[Any]) -> Mask:
-    """Replaces the None that stands for an axis with no mask."""
-    if isinstance(action_space, spaces.MultiDiscrete) and isinstance(mask, (tuple, list)):
-        nvec = action_space.nvec
-        if nvec.shape == (len(mask),) and any(axis is None for axis in mask):
-            return tuple(np.ones(n, np.int8) if axis is None else axis for axis, n in zip(mask, nvec, strict=True))
-    return mask
+def flag_box(shape: Sequence[int]) -> spaces.Box:
+    return spaces.Box(0, 1, tuple(shape), np.int8)
 
 
-def space_of(mask: Mask) -> Space[Any]:
-    """A space for masks laid out like this one. A tuple, or a ragged list, holds one mask per part or axis."""
+def default_flag_space(action_space: Space[Any]) -> spaces.Box:
+    """The space of flags for a discrete action: the axes side by side, or over tuples if that would be ambiguous."""
+    nvec = Grid.of(action_space).nvec
+    side_by_side = (sum(nvec),)
+    is_bits = isinstance(action_space, spaces.MultiBinary)  # which have no masks over tuples
+    if is_ambiguous(nvec, side_by_side) and not is_bits:
+        return flag_box(nvec)
+    return flag_box(side_by_side)
+
+
+def fill_free_axes(mask: Any, action_space: Space[Any]) -> Mask:
+    """Replaces each None that stands for an axis with no mask by ones."""
+    if not isinstance(action_space, spaces.MultiDiscrete) or not isinstance(mask, (tuple, list)):
+        return mask
+    has_mask_per_axis = action_space.nvec.shape == (len(mask),)
+    if not has_mask_per_axis or all(axis is not None for axis in mask):
+        return mask
+    axes = list(mask)
+    for axis, size in enumerate(action_space.nvec):
+        if axes[axis] is None:
+            axes[axis] = np.ones(size, np.int8)
+    return tuple(axes)
+
+
+def list_axes(mask: Any) -> list[Any]:
+    """The mask of each axis in row-major order, from sequences that nest as a MultiDiscrete's `nvec` does."""
+    is_one_axis = not np.iterable(mask[0])
+    if is_one_axis:
+        return [mask]
+    return [axis for part in mask for axis in list_axes(part)]
+
+
+def space_of(mask: Any) -> Space[Any]:
+    """A space for flags laid out like this mask. A tuple, or a ragged list, holds one mask per part or axis."""
     if isinstance(mask, Mapping):
         return spaces.Dict({key: space_of(part) for key, part in mask.items() if part is not None})
-    if isinstance(mask, (tuple, list)) and any(isinstance(part, Mapping) or np.iterable(part) for part in mask):
-        parts = {index: space_of(part) for index, part in enumerate(mask) if part is not None}
-        if len(parts) < len(mask):
-            return spaces.Dict(parts)  # type: ignore[arg-type]
-        if isinstance(mask, tuple) or len({part.shape for part in parts.values()}) > 1 or parts[0].shape is None:
-            return spaces.Tuple(parts.values())
-    return spaces.Box(0, 1, np.shape(mask), np.int8)
+    is_nested = isinstance(mask, (tuple, list)) and any(np.iterable(part) for part in mask)
+    if not is_nested:
+        return flag_box(np.shape(mask))
+
+    parts: dict[Any, Space[Any]] = {index: space_of(part) for index, part in enumerate(mask) if part is not None}
+    if len(parts) < len(mask):  # a Tuple cannot leave a position out
+        return spaces.Dict(parts)
+    shapes = {part.shape for part in parts.values()}
+    is_array = isinstance(mask, list) and len(shapes) == 1 and None not in shapes
+    if is_array:
+        return flag_box(np.shape(mask))
+    return spaces.Tuple(parts.values())
+
+
+def infer_space(mask: Any, action_space: Space[Any], from_method: bool) -> Space[Any]:
+    """The space in which an observation will hold masks like this first one.
+
+    Args:
+        mask: The mask after a reset.
+        action_space: The environment's action space.
+        from_method: Whether the mask came from `action_masks()`, and so may have been written for MaskablePPO.
+    """
+    if isinstance(action_space, spaces.MultiDiscrete) and not isinstance(mask, Mapping):
+        return _multi_discrete_space(mask, action_space, from_method)
+    if parts_of(action_space) is not None and isinstance(mask, list):
+        mask = tuple(mask)
+    return _with_limits(space_of(mask), action_space)
+
+
+def _with_limits(mask_space: Space[Any], action_space: Space[Any]) -> Space[Any]:
+    """Turns the flags that `space_of` assumed into numbers wherever the mask holds limits."""
+    masks = parts_of(mask_space)
+    if masks is None:
+        return mask_space
+    actions = parts_of(action_space)
+    if actions is not None:
+        for key in masks.keys() & actions.keys():
+            masks[key] = _with_limits(masks[key], actions[key])
+    elif masks.keys() <= _LIMIT_KEYS:
+        for key in masks.keys() - {FLAGS_KEY}:
+            masks[key] = _limit_box(masks[key], action_space)
+    if isinstance(mask_space, spaces.Dict):
+        return spaces.Dict(masks)
+    return spaces.Tuple(masks.values())
+
+
+def _limit_box(flags: Space[Any], action_space: Space[Any]) -> spaces.Box:
+    dtype: Any = np.float32
+    if is_continuous(action_space):
+        dtype = action_space.dtype
+    return spaces.Box(-np.inf, np.inf, np.shape(flags.sample()) or (1,), dtype)
+
+
+def _multi_discrete_space(mask: Any, action_space: spaces.MultiDiscrete, from_method: bool) -> Space[Any]:
+    nvec = Grid.of(action_space).nvec
+    space = space_of(mask)
+    if isinstance(space, spaces.Tuple):
+        # Side by side if that stays unambiguous, since not every framework takes a nested observation.
+        side_by_side = (sum(nvec),)
+        if is_ambiguous(nvec, side_by_side):
+            return space
+        if tuple(len(axis) for axis in list_axes(mask)) != nvec:
+            raise ValueError(f"The mask {mask} does not have one entry per value of {action_space}.")
+        return flag_box(side_by_side)
+
+    could_be_stacked_axes = space.shape == nvec and is_ambiguous(nvec, nvec)
+    if could_be_stacked_axes and isinstance(mask, list):
+        raise ValueError(
+            f"With axes {nvec}, a list of two lists could be per axis or over pairs. Return a tuple for "
+            "one mask per axis, or an array for a mask over pairs."
+        )
+    if could_be_stacked_axes and from_method:
+        warnings.warn(
+            f"With axes {nvec}, the array from action_masks() is read as a flag per pair, but MaskablePPO reads it "
+            "as a row per axis. For that, pass source=lambda env, obs, info: tuple(env.unwrapped.action_masks()). "
+            f"If pairs are meant, pass mask_space=MultiBinary({list(nvec)}).",
+            stacklevel=4,
+        )
+    return space
