@@ -1,4 +1,4 @@
-"""Choosing a head for a space."""
+"""From an action space to a head."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from actiondist._checks import in_part
 from actiondist.heads._axis_transforms import Transforms, as_transforms, needs_axes
 from actiondist_gym._fit import fit
 from actiondist_gym._mask_forms import form_for
-from actiondist_gym._spaces import is_continuous, parts_of
+from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of
+
+# A bound of this size or more stands for no bound, as the largest float32 does in many environments.
+_UNBOUNDED = 1e30
 
 
 def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, transforms: Transforms = ()) -> Head:
@@ -21,7 +24,8 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
 
     Its actions are in the space's own coordinates and shape. A continuous Box gets a Gaussian that
     starts centred on the Box, with half its width as the standard deviation. If its mask is a Dict of `low`
-    and `high`, that Gaussian is truncated to them.
+    and `high`, that Gaussian is truncated to them. The Box then needs bounds below 1e30 in size; where it has none,
+    those of the mask's space are used.
 
     Args:
         action_space: The environment's action space.
@@ -38,53 +42,84 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
     transforms = as_transforms(transforms)
     if transforms and not _has_discrete_part(action_space):
         raise ValueError(f"Transforms act on discrete axes, and {action_space} has none. Use BinActions.")
-    if (parts := parts_of(action_space)) is not None:
-        head: Head = _composite(action_space, parts, mask_space, transforms)
-    elif isinstance(action_space, spaces.Box) and is_continuous(action_space):
-        has_limits = isinstance(mask_space, spaces.Dict)
-        head = BoundedHead(action_space.low, action_space.high) if has_limits else _gaussian(action_space)
-    else:
-        head = _discrete(action_space, mask_space, transforms)
+    head = _unfitted_head(action_space, mask_space, transforms)
     return fit(head, action_space, mask_space)
 
 
+def _unfitted_head(space: Space[Any], mask_space: Space[Any] | None, transforms: Transforms) -> Head:
+    if parts_of(space) is not None:
+        return _composite_head(space, mask_space, transforms)
+    if not isinstance(space, spaces.Box) or not is_continuous(space):
+        return _discrete_head(space, mask_space, transforms)
+    if isinstance(mask_space, spaces.Dict):
+        return _bounded_head(space, mask_space)
+    return _gaussian_head(space)
+
+
 def _has_discrete_part(space: Space[Any]) -> bool:
-    parts = parts_of(space)
-    return not is_continuous(space) if parts is None else any(map(_has_discrete_part, parts.values()))
+    return not all(is_continuous(leaf) for leaf in leaves_of(space).values())
 
 
-def _composite(
-    space: Space[Any], parts: dict[Any, Space[Any]], mask_space: Space[Any] | None, transforms: Any
-) -> CompositeHead:
-    masks = {} if mask_space is None else parts_of(mask_space)
-    if masks is None:
+def _composite_head(space: Space[Any], mask_space: Space[Any] | None, transforms: Transforms) -> CompositeHead:
+    parts = parts_of(space) or {}
+    if mask_space is not None and parts_of(mask_space) is None:
         raise ValueError(
             f"The mask must nest as the action does, with the parts {list(parts)}, unlike {mask_space}. If one part's "
             "choice decides what is legal for another, pass an AutoregressiveHead, and nest its table the same way."
         )
-    if not isinstance(transforms, Mapping):
-        transforms = {key: transforms for key, part in parts.items() if _has_discrete_part(part)}
-    if unknown := [key for key in transforms if key not in parts]:
-        raise ValueError(f"transforms names {unknown[0]!r}, but the parts are {list(parts)}.")
+    masks = parts_of(mask_space) or {}
+    transforms_by_part = _transforms_by_part(transforms, parts)
 
     def build(key: Any) -> Head:
-        return head_for(parts[key], mask_space=masks.get(key), transforms=transforms.get(key, ()))
+        return head_for(parts[key], mask_space=masks.get(key), transforms=transforms_by_part.get(key, ()))
 
     heads = {key: in_part(key, build, key) for key in parts}
-    # A flag on a continuous part can mean nothing but a switch.
-    optional = [key for key, part in parts.items() if is_continuous(part) and getattr(masks.get(key), "shape", None)]
-    return CompositeHead(heads if isinstance(space, spaces.Dict) else tuple(heads.values()), optional=optional)
+    # A flag on a continuous part can mean nothing but a switch. A Dict of limits has no shape.
+    optional = [key for key, part in parts.items() if is_continuous(part) and key in masks and masks[key].shape]
+    return CompositeHead(nest_like(space, heads), optional=optional)
 
 
-def _gaussian(box: spaces.Box) -> GaussianHead:
-    low, high = box.low.astype(float), box.high.astype(float)
-    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & (low < high)  # float32's limit stands for none
-    bottom, top = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-    center = np.asarray(np.clip((bottom + top) / 2, low, high))
-    return GaussianHead(box.shape, center=center, scale=np.asarray((top - bottom) / 2))
+def _transforms_by_part(transforms: Transforms, parts: dict[Any, Space[Any]]) -> Mapping[Any, Transforms]:
+    if not isinstance(transforms, Mapping):
+        return {key: transforms for key, part in parts.items() if _has_discrete_part(part)}
+    for key in transforms:
+        if key not in parts:
+            raise ValueError(f"transforms names {key!r}, but the parts are {list(parts)}.")
+    return transforms
 
 
-def _discrete(space: Space[Any], mask_space: Space[Any] | None, transforms: Any) -> Head:
+def _gaussian_head(box: spaces.Box) -> GaussianHead:
+    """On an axis that lacks a bound or has no width, it starts as a standard normal moved into the Box."""
+    low = box.low.astype(float)
+    high = box.high.astype(float)
+    has_width = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED) & (low < high)
+    bottom = np.where(has_width, low, -1.0)
+    top = np.where(has_width, high, 1.0)
+    center = np.clip((bottom + top) / 2, low, high)
+    scale = (top - bottom) / 2
+    return GaussianHead(box.shape, center=np.asarray(center), scale=np.asarray(scale))
+
+
+def _bounded_head(box: spaces.Box, mask_space: spaces.Dict) -> BoundedHead:
+    """The network's output is in units of half the head's box, so that box must have a meaningful size."""
+    low = box.low.astype(float)
+    high = box.high.astype(float)
+    low_space = mask_space.spaces.get("low")
+    high_space = mask_space.spaces.get("high")
+    if isinstance(low_space, spaces.Box) and low_space.shape in (box.shape, ()):
+        low = np.where(np.abs(low) < _UNBOUNDED, low, low_space.low)
+    if isinstance(high_space, spaces.Box) and high_space.shape in (box.shape, ()):
+        high = np.where(np.abs(high) < _UNBOUNDED, high, high_space.high)
+    if not (np.abs([low, high]) < _UNBOUNDED).all():
+        raise ValueError(
+            f"An action with moving limits needs finite bounds, below {_UNBOUNDED:g} in size, because they set the "
+            f"scale of the policy. {box} has none that small. Give the Box, or the spaces of the mask's 'low' and "
+            "'high', the widest limits that any state allows, or pass a BoundedHead with those as the head."
+        )
+    return BoundedHead(low, high)
+
+
+def _discrete_head(space: Space[Any], mask_space: Space[Any] | None, transforms: Transforms) -> Head:
     if isinstance(mask_space, spaces.Dict):
         raise ValueError(
             f"A mask with the keys {list(mask_space)} needs a head that reads them. Pass a SubsetHead or BudgetHead "
@@ -96,4 +131,6 @@ def _discrete(space: Space[Any], mask_space: Space[Any] | None, transforms: Any)
     if form.kind == "axes":
         return MultiCategoricalHead(form.sizes, transforms=transforms)
     # A table can express the most, but it has no axes for transforms to act on.
-    return JointHead(form.sizes, factorization="additive" if needs_axes(transforms) else "table", transforms=transforms)
+    if needs_axes(transforms):
+        return JointHead(form.sizes, factorization="additive", transforms=transforms)
+    return JointHead(form.sizes, factorization="table", transforms=transforms)

@@ -1,4 +1,4 @@
-"""Masks given as lists of legal actions."""
+"""Building flags from lists of legal actions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actiondist._tensors import as_sizes, as_tensor
+from actiondist._tensors import Sizes, as_sizes, as_tensor
 from actiondist.masks._flags import shape_of
 
 
@@ -26,27 +26,50 @@ def mask_from_indices(indices: Any, n: int | Sequence[int]) -> Tensor:
         >>> mask_from_indices([(0, 1), (1, 2)], (2, 3)).int().tolist()
         [[0, 1, 0], [0, 0, 1]]
     """
-    tuples = len(shape_of(n)) > 0
-    sizes = as_sizes(n if tuples else [n], "n")
-    if isinstance(indices, (set, frozenset, range)):
-        indices = list(indices)
+    action_dims = min(len(shape_of(n)), 1)  # a tuple has one dimension, and a number none
+    sizes = as_sizes(n if action_dims else [n], "n")
+    indices = _as_sequence(indices)
     if not shape_of(indices):
         raise ValueError(f"indices must be a list of legal actions, not {indices!r}.")
-    if any(_is_list_of_actions(row, tuples) for row in indices[: 1 if hasattr(indices, "shape") else None]):
+    if _is_batch(indices, action_dims):
         return torch.stack([mask_from_indices(row, n) for row in indices])
+
     legal = as_tensor(indices)
     mask = torch.zeros(sizes, dtype=torch.bool, device=legal.device)
-    if len(legal):
-        legal = legal if tuples else legal.unsqueeze(-1)
-        if legal.dtype == torch.bool or legal.is_floating_point() or legal.shape[-1] != len(sizes):
-            raise ValueError(f"Each legal action must be {len(sizes)} integer(s), unlike {indices[0]!r}.")
-        outside = ((legal < 0) | (legal >= legal.new_tensor(sizes, dtype=torch.long))).any(-1)
-        if outside.any():
-            raise ValueError(f"The legal index {legal[outside][0].tolist()} is out of range for n={n}.")
-        mask[legal.long().unbind(-1)] = True
+    if len(legal) == 0:
+        return mask
+    if not action_dims:
+        legal = legal.unsqueeze(-1)
+    holds_integers = legal.dtype != torch.bool and not legal.is_floating_point()
+    if not holds_integers or legal.shape[-1] != len(sizes):
+        raise ValueError(f"Each legal action must be {len(sizes)} integer(s), unlike {indices[0]!r}.")
+    is_outside = _is_outside(legal, sizes)
+    if is_outside.any():
+        raise ValueError(f"The legal index {legal[is_outside][0].tolist()} is out of range for n={n}.")
+    mask[legal.long().unbind(-1)] = True
     return mask
 
 
-def _is_list_of_actions(value: Any, tuples: bool) -> bool:
-    shape = shape_of(list(value) if isinstance(value, (set, frozenset, range)) else value)
-    return len(shape) > tuples or shape == (0,)
+def _as_sequence(indices: Any) -> Any:
+    if isinstance(indices, (set, frozenset, range)):
+        return list(indices)
+    return indices
+
+
+def _is_batch(indices: Any, action_dims: int) -> bool:
+    """Whether the items are lists of actions, and not actions."""
+    items = indices
+    if hasattr(indices, "shape"):  # all items of an array are alike
+        items = indices[:1]
+    for item in items:
+        shape = shape_of(_as_sequence(item))
+        is_empty_list = shape == (0,)
+        if len(shape) > action_dims or is_empty_list:
+            return True
+    return False
+
+
+def _is_outside(actions: Tensor, sizes: Sizes) -> Tensor:
+    """A flag for each of the actions `(count, axes)`."""
+    ends = actions.new_tensor(sizes, dtype=torch.long)
+    return ((actions < 0) | (actions >= ends)).any(-1)
