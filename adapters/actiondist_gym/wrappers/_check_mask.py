@@ -17,7 +17,7 @@ from actiondist._tensors import Mask, as_tensor
 from actiondist.distributions._foreign import complete
 from actiondist.heads._head import zero_params
 from actiondist_gym._fit import fit
-from actiondist_gym._legality import Legality, check_allowed
+from actiondist_gym._judge import Judge, check_allowed, judge_for
 from actiondist_gym._mask_forms import space_of
 from actiondist_gym._mask_keys import MASK_KEY, find_mask, layers
 from actiondist_gym._spaces import map_leaves, parts_of
@@ -38,7 +38,7 @@ class CheckMask(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstru
     _key: str
     _given: Head | None
     _declared: gym.Space[Any] | None
-    _judge: Head | Legality | None
+    _judge: Head | Judge | None
 
     def __init__(self, env: gym.Env[Any, Any], *, mask_key: str = MASK_KEY, head: Head | None = None) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, mask_key=mask_key, head=head)
@@ -70,24 +70,24 @@ class CheckMask(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstru
         self._read(obs, info, live=not (terminated or truncated))
         return obs, reward, terminated, truncated, info
 
-    def _judge_for(self, mask_space: gym.Space[Any]) -> Head | Legality:
+    def _judge_for(self, mask_space: gym.Space[Any]) -> Head | Judge:
         if self._given is None:
-            return Legality(self.action_space, mask_space)
+            return judge_for(self.action_space, mask_space)
         return fit(copy.deepcopy(self._given), self.action_space, mask_space)
 
     def _check(self, action: Any) -> None:
         if isinstance(self._allowed, Distribution):
-            check_allowed(self._allowed, action)
+            check_allowed(self._allowed, action, self.action_space)
         else:
             self._judge = judge = self._judge or self._judge_for(space_of(self._allowed))
-            assert isinstance(judge, Legality)
+            assert not isinstance(judge, Head)
             judge.check(self._allowed, action)
 
     def _allowed_by(self, mask: Mask) -> Any:
         """Raises if nothing is."""
         space = space_of(mask) if self._declared is None else self._declared
         self._judge = judge = self._judge or self._judge_for(space)
-        if isinstance(judge, Legality):
+        if not isinstance(judge, Head):
             judge.check(mask)
             return copy.deepcopy(mask)  # environments reuse their arrays
         with torch.no_grad():

@@ -22,7 +22,7 @@ from actiondist._tensors import Action, Mask, as_tensor
 from actiondist.heads._head import example_action, zero_params
 from actiondist_gym._fit import fit
 from actiondist_gym._head_for import head_for
-from actiondist_gym._legality import check_allowed
+from actiondist_gym._judge import check_allowed
 from actiondist_gym._mask_keys import MASK_KEY, OptionalKey, declared_mask, find_mask, report_unseen_mask
 from actiondist_gym._spaces import Grid, Observation, is_continuous, map_leaves, parts_of
 from actiondist_gym.wrappers._mask_carrier import infer_space, no_mask
@@ -154,7 +154,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
     def _watch(self, action: Action) -> None:
         try:
             mask = map_leaves(lambda values, _: as_tensor(values), self._mask, self._mask_space)
-            check_allowed(self._head(zero_params(self._head), mask), action)
+            check_allowed(self._head(zero_params(self._head), mask), action, self.action_space)
         except ValueError as error:
             self._has_warned = True
             warnings.warn(

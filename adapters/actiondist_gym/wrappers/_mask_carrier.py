@@ -18,7 +18,8 @@ from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask
 from actiondist.masks._flags import as_flags
 from actiondist.masks._forms import GYMNASIUM_BITS
-from actiondist_gym._legality import IllegalAction, Legality
+from actiondist.masks._judge import IllegalAction
+from actiondist_gym._judge import Judge, judge_for
 from actiondist_gym._mask_forms import fill_free_axes, space_of
 from actiondist_gym._mask_keys import MASK_KEY, MASK_METHOD, method_of
 from actiondist_gym._spaces import Observation, is_continuous, parts_of
@@ -104,7 +105,7 @@ def infer_space(mask: Mask, actions: Space[Any], from_method: bool) -> Space[Any
 class MaskCarrier(Stored):
     """Copies masks into observations, and warns once if an action breaks the last of them."""
 
-    _legality: Legality | None
+    _judge: Judge | None
 
     def __init__(self, inner_space: Space[Any], action_space: Space[Any], mask_space: Space[Any], nest: bool) -> None:
         self.inner_space, self.action_space, self.mask_space = inner_space, action_space, mask_space
@@ -117,10 +118,10 @@ class MaskCarrier(Stored):
             warnings.warn(
                 f"The observation's own {MASK_KEY!r} has another shape, so only the new one applies.", stacklevel=3
             )
-        self.has_warned, self._legality = False, None
+        self.has_warned, self._judge = False, None
         with contextlib.suppress(ValueError):  # a mask that only the user's own head can read
             if _holds_flags(mask_space):
-                self._legality = Legality(action_space, mask_space)
+                self._judge = judge_for(action_space, mask_space)
 
     def _arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("inner_space", "action_space", "mask_space", "nest")}
@@ -134,10 +135,10 @@ class MaskCarrier(Stored):
         return self._beside(obs, mask)
 
     def watch(self, action: Action) -> None:
-        if self.has_warned or self._legality is None or self.last_mask is None:
+        if self.has_warned or self._judge is None or self.last_mask is None:
             return
         try:
-            self._legality.check(self.last_mask, action, allow_empty=True)
+            self._judge.check(self.last_mask, action, allow_empty=True)
         except IllegalAction as error:
             self.has_warned = True
             warnings.warn(
@@ -148,7 +149,7 @@ class MaskCarrier(Stored):
                 stacklevel=3,
             )
         except ValueError:
-            self._legality = None
+            self._judge = None
 
     def _beside(self, obs: Any, mask: Any) -> dict[str, Any]:
         return {**({"observations": obs} if self.nest else obs), MASK_KEY: mask}

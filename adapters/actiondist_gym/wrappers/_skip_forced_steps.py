@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from actiondist._stored import Stored
 from actiondist._tensors import Mask
-from actiondist_gym._legality import Legality
+from actiondist_gym._judge import Judge, judge_for
 from actiondist_gym._mask_forms import space_of
 from actiondist_gym._mask_keys import MASK_KEY, find_mask
 from actiondist_gym._spaces import parts_of
@@ -33,7 +33,7 @@ class SkipForcedSteps(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
     _action: Any
     _when: Callable[[Any], Any]
     _key: str
-    _legality: Legality | None
+    _judge: Judge | None
 
     def __init__(
         self, env: gym.Env[Any, Any], action: Any, when: Callable[[Any], Any], *, mask_key: str = MASK_KEY
@@ -42,7 +42,7 @@ class SkipForcedSteps(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         super().__init__(env)
         self._action, self._when, self._key = action, when, mask_key
         self._owed = 0.0
-        self._legality = None
+        self._judge = None
 
     def _arguments(self) -> dict[str, Any]:
         return {"env": self.env, "action": self._action, "when": self._when, "mask_key": self._key}
@@ -76,7 +76,7 @@ class SkipForcedSteps(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         return obs, total, terminated, truncated, {**info, "skipped_steps": skipped}
 
     def _check(self, mask: Mask, action: Any) -> None:
-        if self._legality is None:
+        if self._judge is None:
             declared = (parts_of(self.observation_space) or {}).get(self._key)
-            self._legality = Legality(self.action_space, space_of(mask) if declared is None else declared)
-        self._legality.check(mask, action)
+            self._judge = judge_for(self.action_space, space_of(mask) if declared is None else declared)
+        self._judge.check(mask, action)

@@ -1,0 +1,118 @@
+"""Checking the action that an environment is handed: by its mask, or by the policy that a head gives for that mask."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch.distributions import Distribution
+
+from actiondist._checks import in_part
+from actiondist._tensors import Action, Mask, as_tensor
+from actiondist.distributions._composite import by_part
+from actiondist.masks._judge import ContinuousJudge, DiscreteJudge, IllegalAction
+from actiondist_gym._mask_forms import flag_space_of, form_for
+from actiondist_gym._spaces import Grid, is_continuous, nest_like, parts_of
+
+
+class PartsJudge:
+    """Judges each part of a Dict or Tuple action by its own mask. Errors name the part."""
+
+    def __init__(self, judges: dict[Hashable, Judge]) -> None:
+        self._judges = judges
+
+    def check(self, mask: Mask, action: Action | None = None, allow_empty: bool = False) -> None:
+        """As `DiscreteJudge.check`."""
+        keys = list(self._judges)
+        masks = by_part(mask, keys, "mask")
+        actions = by_part(action, keys, "action")
+        for key, judge in self._judges.items():
+            in_part(key, judge.check, masks.get(key), actions.get(key), allow_empty)
+
+
+Judge = DiscreteJudge | ContinuousJudge | PartsJudge
+
+
+def judge_for(action_space: Space[Any], mask_space: Space[Any] | None) -> Judge:
+    """A judge that needs no head. It takes masks in the same form as the head from `head_for` does."""
+    parts = parts_of(action_space)
+    if parts is not None:
+        masks = parts_of(mask_space) or {}
+        return PartsJudge({key: in_part(key, judge_for, part, masks.get(key)) for key, part in parts.items()})
+    if is_continuous(action_space):
+        return ContinuousJudge(action_space.shape or ())
+    form = form_for(action_space, flag_space_of(mask_space))
+    return DiscreteJudge(form, Grid.of(action_space).start)
+
+
+def check_allowed(policy: Distribution, action: Action, space: Space[Any]) -> None:
+    """Raises `IllegalAction` if a policy with no batch dimensions gives the action probability 0.
+
+    The error names the part and the axis as far as the policy's `parts` and `marginal` can tell.
+    """
+    if _allows(policy, action, space):
+        return
+    spaces = parts_of(space)
+    if spaces is None:
+        axis = _illegal_axis(policy, action)
+        if axis is not None:
+            raise IllegalAction.of(action, f" on axis {axis}")
+    else:
+        actions = by_part(action, list(spaces), "action")
+        for key, part in _illegal_part(policy, actions, space).items():
+            in_part(key, check_allowed, part, actions[key], spaces[key])
+    raise IllegalAction.of(action)
+
+
+def _allows(policy: Distribution, action: Action, space: Space[Any]) -> bool:
+    is_own_array = parts_of(space) is None
+    if is_own_array:  # torch's own distributions take only tensors
+        action = as_tensor(action)
+    return bool(policy.log_prob(action).isfinite())
+
+
+def _illegal_part(
+    policy: Distribution, actions: dict[Hashable, Action], space: Space[Any]
+) -> dict[Hashable, Distribution]:
+    """The first part that applies and is illegal, as a dict of one item. It is empty if that cannot be told.
+
+    A part that does not apply may hold any value, and only the whole policy knows which parts apply. So illegal values
+    are replaced by legal ones until the policy allows the action. That goes from the last part to the first, because
+    whether a part applies depends on earlier ones.
+    """
+    parts = getattr(policy, "parts", None)
+    if not isinstance(parts, Mapping):
+        return {}
+    spaces = parts_of(space) or {}
+    repaired = dict(actions)
+    for key, part in reversed(list(parts.items())):
+        with contextlib.suppress(ValueError):  # the value of an idle part may even be out of range
+            if _allows(part, actions[key], spaces[key]):
+                continue
+        try:
+            repaired[key] = part.mode
+        except NotImplementedError:
+            return {}
+        if _allows(policy, nest_like(space, repaired), space):
+            return {key: part}
+    return {}
+
+
+def _illegal_axis(policy: Any, action: Action) -> int | None:
+    """The first axis whose value is illegal, if the policy has a probability for each value of each axis."""
+    values = np.ravel(action)
+    try:
+        marginals = [policy.marginal(axis) for axis in range(len(values))]
+    except (AttributeError, NotImplementedError, ValueError):  # not categorical
+        return None
+    is_per_axis = policy.probs.shape[-1] == sum(marginal.probs.shape[-1] for marginal in marginals)
+    if not is_per_axis:
+        return None
+    for axis, marginal in enumerate(marginals):
+        if not marginal.log_prob(torch.tensor(values[axis])).isfinite():
+            return axis
+    return None
