@@ -16,6 +16,7 @@ from torch.distributions import kl_divergence
 from actiondist import AutoregressiveHead, CategoricalHead, CompositeHead, GaussianHead, JointHead, RankingHead
 from actiondist.testing import check_head
 from tests import heads
+from tests.chance import LEVEL
 
 NVEC = (3, 2, 3, 2)
 FORMS = {
@@ -130,7 +131,7 @@ def test_sampling_is_unbiased(form, many):
     }[many]()
     counts = Counter(map(tuple, sample.tolist()))
     assert counts.keys() <= set(case.legal)
-    assert stats.chisquare([counts[a] for a in case.legal], draws * case.log_probs(context).exp()).pvalue > 1e-3
+    assert stats.chisquare([counts[a] for a in case.legal], draws * case.log_probs(context).exp()).pvalue > LEVEL
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4])

@@ -11,6 +11,7 @@ from torch.distributions import kl_divergence
 
 from actiondist import BoundedHead
 from actiondist.testing import check_head
+from tests.chance import LEVEL
 
 HEAD = BoundedHead([-1.0], [1.0])  # whose params are the mean and the log standard deviation themselves
 # mean, log standard deviation, low, high
@@ -83,7 +84,7 @@ def test_values_and_gradients(case):
 def test_samples_follow_the_exact_cdf(case):
     exact, sample = Exact(*case), build(*case)[1].sample((1000,))
     shares = [float(exact.mass(exact.low, x) / exact.total) for x in sample.flatten().tolist()]
-    assert stats.kstest(shares, "uniform").pvalue > 1e-3
+    assert stats.kstest(shares, "uniform").pvalue > LEVEL
 
 
 def test_rsample_keeps_its_quantile(case):

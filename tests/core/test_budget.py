@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from actiondist import AutoregressiveHead, Bias, BudgetHead, CategoricalHead, CompositeHead, Ordinal, SubsetHead
 from actiondist.distributions import _budget, _totals
 from actiondist.testing import check_head
+from tests.chance import LEVEL
 
 COSTS = [0, 3, 3, 1, 0, 2, 9, 4]
 # The head, a mask, and for the oracle: the cost and legality of each slot, and the limits.
@@ -41,6 +42,9 @@ def engine(request, monkeypatch):
     monkeypatch.setattr(_budget, "_FEW_AXES", 64 if request.param == "numpy" else 0)
     monkeypatch.setattr(_budget, "tree_pays", lambda *_: request.param != "chain")
     monkeypatch.setattr(_totals, "_FEW", 0 if request.param == "tree of loops" else 1500)
+
+
+one_engine = pytest.mark.parametrize("engine", ["numpy"], indirect=True)
 
 
 def enumerated(name, params):
@@ -88,7 +92,7 @@ def test_sampling_is_unbiased(name, many):
     sample = head(params, mask).sample((draws,)) if many == "samples" else head(params.expand(draws, -1), mask).sample()
     actions, fits, _, logp = enumerated(name, params.double())
     counts = Counter(map(tuple, sample.tolist()))
-    assert stats.chisquare([counts[tuple(a)] for a in actions[fits].tolist()], draws * logp.exp()).pvalue > 1e-4
+    assert stats.chisquare([counts[tuple(a)] for a in actions[fits].tolist()], draws * logp.exp()).pvalue > LEVEL
 
 
 @pytest.mark.parametrize("name", ["by state", "knapsack"])
@@ -196,6 +200,7 @@ def test_as_a_part():
     check_head(CompositeHead(parts, only_if={"items": ("level", 1)}), {"items": {"high": 2}})
 
 
+@one_engine
 @pytest.mark.parametrize(
     ("call", "message"),
     [

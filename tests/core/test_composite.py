@@ -11,6 +11,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.distributions import kl_divergence
 
 from actiondist import CategoricalHead, CompositeHead, GaussianHead, JointHead
+from tests.chance import LEVEL
 from tests.core import oracle
 
 # A chain of conditions, under a key that nn.ModuleDict would refuse.
@@ -56,7 +57,7 @@ def test_sampling_is_unbiased():
     sample, expected = CHAIN(params, MASK).sample((20_000,)), enumerate_chain(params)
     counts = Counter(map(outcome, *(part.tolist() for part in sample.values())))
     frequencies = 20_000 * np.exp(list(expected.values()))
-    assert stats.chisquare([counts[key] for key in expected], frequencies).pvalue > 1e-3
+    assert stats.chisquare([counts[key] for key in expected], frequencies).pvalue > LEVEL
 
 
 @pytest.mark.parametrize(

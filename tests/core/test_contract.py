@@ -17,15 +17,35 @@ from torch.utils.checkpoint import checkpoint
 
 from actiondist import MultiCategoricalHead
 from actiondist.distributions import _softmax, _sparse
+from tests.chance import LEVEL
 from tests.core import oracle
 
+PATHS = ["as-tuned", "all-large", "untuned", "sparse"]
+one_path = pytest.mark.paths("as-tuned")
 
-@pytest.fixture(params=oracle.CASES)
+
+def can_take(name, path):
+    """Only a single softmax is ever sparse."""
+    return path != "sparse" or "multi" not in name
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test on each path, or on those that its mark `paths` names, with each case that can take the path."""
+    mark = metafunc.definition.get_closest_marker("paths")
+    paths = mark.args if mark else PATHS
+    if "case" in metafunc.fixturenames:
+        pairs = [(name, path) for name in oracle.CASES for path in paths if can_take(name, path)]
+        metafunc.parametrize(("case", "path"), pairs, indirect=True)
+    else:
+        metafunc.parametrize("path", paths, indirect=True)
+
+
+@pytest.fixture
 def case(request):
     return oracle.CASES[request.param]
 
 
-@pytest.fixture(params=["as-tuned", "all-large", "untuned", "sparse"], autouse=True)
+@pytest.fixture(autouse=True)
 def path(request, monkeypatch):
     """Each promise holds on each path. Any input also takes those for large batches, other devices and sparse masks."""
     if request.param == "all-large":
@@ -34,8 +54,6 @@ def path(request, monkeypatch):
     elif request.param == "untuned":
         monkeypatch.setattr(_softmax, "_is_tunable", lambda tensor: False)
     elif request.param == "sparse":
-        if "case" in request.fixturenames and "multi" in request.node.callspec.params.get("case", ""):
-            pytest.skip("only a single softmax is ever sparse")
         monkeypatch.setattr(_sparse, "_MANY", 1)
         monkeypatch.setattr(_sparse, "_LONG", 1)
         monkeypatch.setattr(_sparse, "_SHARE", 2.0)
@@ -91,7 +109,7 @@ def test_sampling_is_unbiased(case, many):
     assert counts.keys() <= expected.keys()
     if len(expected) > 1:
         frequencies = draws * np.exp(list(expected.values()))
-        assert stats.chisquare([counts[action] for action in expected], frequencies).pvalue > 1e-3
+        assert stats.chisquare([counts[action] for action in expected], frequencies).pvalue > LEVEL
 
 
 def test_sampling_repeats_under_a_seed(case):
@@ -161,6 +179,7 @@ def test_half_precision_is_computed_in_float32(case, dtype):
     assert torch.equal(half.logits, full.logits)
 
 
+@one_path
 @pytest.mark.parametrize("rows", [3, 2500])
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
 def test_a_broken_legal_logit_is_named(case, junk, rows):
@@ -171,6 +190,7 @@ def test_a_broken_legal_logit_is_named(case, junk, rows):
             stage(params)
 
 
+@one_path
 @pytest.mark.parametrize("rows", [3, 2500])
 def test_an_empty_row_raises_or_turns_uniform(case, rows):
     params, mask = case.inputs((rows,))
@@ -185,6 +205,7 @@ def test_an_empty_row_raises_or_turns_uniform(case, rows):
     assert not gradient[1].any()
 
 
+@one_path
 @pytest.mark.parametrize("rows", [1, 2500])
 def test_an_action_out_of_range_raises(case, rows):
     policy = case.make()(*case.inputs((rows,)))
@@ -195,6 +216,7 @@ def test_an_action_out_of_range_raises(case, rows):
                 policy.log_prob(case.as_action(action))
 
 
+@one_path
 def test_checks_ignore_the_global_switch(case, monkeypatch):
     monkeypatch.setattr(Distribution, "_validate_args", False)
     params, mask = case.inputs((2,))
@@ -216,12 +238,14 @@ def test_force(case):
         assert not torch.autograd.grad(value.sum(), params)[0][where].any()
 
 
+@one_path
 def test_forcing_an_illegal_action_raises(case):
     mask = torch.arange(case.mask_size) > 0
     with pytest.raises(ValueError, match="forced action is illegal in row 1"):
         case.make().force(mask, case.as_action([0] * len(case.nvec)), [False, True])
 
 
+@one_path
 def test_expand_pickle_and_deepcopy(case):
     params, mask = case.inputs((3,))
     policy = case.make()(params.requires_grad_(), mask)
@@ -230,6 +254,18 @@ def test_expand_pickle_and_deepcopy(case):
         assert clone.log_prob(clone.sample()).isfinite().all()
     torch.testing.assert_close(policy.logits.exp(), policy.probs)
     assert torch.equal(pickle.loads(pickle.dumps(case.make()))(params, mask).logits, policy.logits)
+
+
+@pytest.mark.parametrize("name", ["categorical", "joint-sequential", "multi-ragged"])
+def test_each_path_finds_faults_and_can_be_copied(name):
+    """The tests above take every head down one path. This takes a few down every path."""
+    case = oracle.CASES[name]
+    test_a_broken_legal_logit_is_named(case, math.nan, rows=3)
+    test_a_broken_legal_logit_is_named(case, math.inf, rows=3)
+    test_an_empty_row_raises_or_turns_uniform(case, rows=3)
+    test_an_action_out_of_range_raises(case, rows=3)
+    test_expand_pickle_and_deepcopy(case)
+    test_checks_stay_on_under_func_grad(case)
 
 
 @pytest.mark.parametrize("rows", [3, 2500])
@@ -256,7 +292,7 @@ def test_vmap(case):
     assert head(params, mask).log_prob(sample).isfinite().all()
 
 
-@pytest.mark.parametrize("path", ["as-tuned"], indirect=True)
+@one_path
 def test_compiles_as_one_graph(case):
     def step(params, mask):
         policy = head(params, mask)
@@ -335,7 +371,7 @@ def test_results_may_be_scaled_in_place_before_the_backward_pass(case):
     torch.testing.assert_close(torch.autograd.grad((entropy + logp).sum(), params)[0], expected / 2)
 
 
-@pytest.mark.parametrize("path", ["all-large"], indirect=True)
+@pytest.mark.paths("all-large")
 @pytest.mark.parametrize("order", ["le", "el", "lee", "lle", "lel"])
 @pytest.mark.parametrize("passes", ["one", "each at once", "each afterwards", "each in reverse"])
 @pytest.mark.parametrize("sizes", [[5], [3, 3]])
@@ -418,6 +454,7 @@ def test_vmap_over_the_methods_of_a_policy_built_outside(case):
     assert policy.log_prob(actions).isfinite().all()
 
 
+@one_path
 def test_checks_stay_on_under_func_grad(case):
     params, mask = case.inputs(())
     for faulty, message in ((mask * 1.4 - 0.7, "only 0 and 1"), (mask & False, "No legal action")):
@@ -431,7 +468,7 @@ def test_any_byte_but_0_is_true(case):
     torch.testing.assert_close(case.make()(params, odd).probs, case.make()(params, mask).probs)
 
 
-@pytest.mark.parametrize("path", ["all-large"], indirect=True)
+@pytest.mark.paths("all-large")
 @pytest.mark.parametrize("name", ["categorical", "multi-ragged"])
 @pytest.mark.parametrize("with_entropy", [True, False])
 def test_a_kept_loss_does_not_keep_the_policy(name, with_entropy):

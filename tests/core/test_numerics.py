@@ -12,6 +12,7 @@ from torch.distributions import kl_divergence
 
 from actiondist import JointHead, MaskedCategorical, MultiCategorical
 from actiondist.distributions._layout import layout_for
+from tests.chance import LEVEL
 from tests.core import oracle
 
 LN2 = math.log(2)
@@ -70,7 +71,7 @@ def test_float16_sampling_with_2_of_1400_legal():
     sample = MaskedCategorical(torch.zeros(1400, dtype=torch.float16), mask).sample((100_000,))
     values, counts = sample.unique(return_counts=True)
     assert values.tolist() == [3, 1399]
-    assert stats.chisquare(counts).pvalue > 1e-3
+    assert stats.chisquare(counts).pvalue > LEVEL
 
 
 def test_sampling_past_2_to_the_24_actions():

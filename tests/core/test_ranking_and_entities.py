@@ -23,6 +23,7 @@ from actiondist import (
 )
 from actiondist.testing import check_head
 from tests import heads
+from tests.chance import LEVEL
 from tests.core.test_autoregressive import with_gradient
 
 
@@ -57,7 +58,7 @@ def test_rankings_are_sampled_without_bias():
     scores, mask = torch.randn(5) / 2, [1, 1, 0, 1, 1]
     rankings, logp = ranking_log_probs(scores.double(), mask, 3)
     counts = Counter(map(tuple, RankingHead(5, 3)(scores, mask).sample((20_000,)).tolist()))
-    assert stats.chisquare([counts[each] for each in rankings], 20_000 * logp.exp()).pvalue > 1e-3
+    assert stats.chisquare([counts[each] for each in rankings], 20_000 * logp.exp()).pvalue > LEVEL
 
 
 def test_too_few_items_name_the_row():
@@ -92,7 +93,7 @@ def test_entities_equal_enumeration(two_stages):
         with_gradient(kl_divergence(p, q), theirs), with_gradient(logp.exp() @ (logp - logq), theirs)
     )
     counts = Counter(map(tuple, p.sample((20_000,))[:, ::2].flatten(1).tolist()))
-    assert stats.chisquare([counts[a] for a in legal], 20_000 * logp.detach().exp()).pvalue > 1e-3
+    assert stats.chisquare([counts[a] for a in legal], 20_000 * logp.detach().exp()).pvalue > LEVEL
     assert kl_divergence(p, build(theirs, CELLS[::-1])) == math.inf
     torch.testing.assert_close(pickle.loads(pickle.dumps(p)).log_prob(actions), logp)
 
