@@ -12,22 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actiondist._torch_private import in_fake_mode, in_func_transform, in_jit_trace, in_vmap, may_be_batched_gradient
+
 OnEmpty = Literal["raise", "uniform"]
 Sizes = tuple[int, ...]
 # Each is a tensor, or something that reads as one, or a dict or tuple of such. Only a head knows which.
 Mask: TypeAlias = Any
 Action: TypeAlias = Any
 
-_FAKE, _VMAP = torch._C._TorchDispatchModeKey.FAKE, torch._C._functorch.TransformType.Vmap
-# Looked up once, because each step asks a dozen times.
-_in_dynamo, _in_jit_trace = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
-_dispatch_mode, in_func_transform = torch._C._get_dispatch_mode, torch._C._are_functorch_transforms_active
-_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: "unknown")  # an old torch
+# Not torch.compiler.is_compiling, which is also true while another thread compiles or exports.
+_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 def _is_traced(tensor: Tensor) -> bool:
-    # Not torch.compiler.is_compiling(), which is also true while another thread compiles or exports.
-    return _in_dynamo() or _dispatch_mode(_FAKE) is not None or _in_jit_trace() or tensor.is_meta
+    """Whether operations on this tensor are being recorded, or run without values."""
+    return _in_dynamo() or in_fake_mode() or in_jit_trace() or tensor.is_meta
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -36,21 +35,14 @@ def is_eager(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether NumPy may read it."""
-    is_ordinary = tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and is_eager(tensor)
-    return is_ordinary and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+    """Whether NumPy may read this tensor's memory."""
+    is_ordinary = tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_ordinary and is_eager(tensor) and not may_be_batched_gradient(tensor)
 
 
 def can_check(tensor: Tensor) -> bool:
-    """Whether Python may branch on values: not under compile, export, tracing or vmap."""
-    if _is_traced(tensor):
-        return False
-    return not in_func_transform() or all(each.key() != _VMAP for each in torch._C._functorch.get_interpreter_stack())
-
-
-def may_be_rerun() -> bool:
-    """Whether this may be an activation checkpoint. Its two runs must record the same, so no cache may serve one."""
-    return _top_hooks(False) is not None
+    """Whether Python may branch on this tensor's values: not under compile, export, tracing or vmap."""
+    return not (_is_traced(tensor) or in_vmap())
 
 
 def constant(values: tuple[Any, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:

@@ -20,12 +20,12 @@ from actiondist._tensors import (
     constant,
     is_eager,
     is_plain,
-    may_be_rerun,
     widest_float,
 )
+from actiondist._torch_private import has_tangents, may_be_rerun
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._layout import layout_for
-from actiondist.distributions._softmax import cut_gradient_at_illegal, has_tangents
+from actiondist.distributions._softmax import cut_gradient_at_illegal
 from actiondist.distributions._totals import Chain, Few, Limits, Tree, tree_pays
 
 _FEW_AXES, _FEW_UNITS = 64, 200  # beyond these, merging axes in a tree beats a loop in NumPy

@@ -21,9 +21,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from actiondist._tensors import in_func_transform, is_eager, may_be_rerun, widest_float
+from actiondist._tensors import is_eager, widest_float
+from actiondist._torch_private import has_tangents, in_func_transform, may_be_rerun
 
 _SMALL = 2048  # elements; below this, a torch call costs more than its arithmetic
 _HUGE = 32768  # elements; above this, saving passes over them pays for a backward pass in Python
@@ -31,11 +31,6 @@ _SHORT = 16  # float32 lanes in the widest vector register
 _UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
 # As tensors, because torch would wrap and convert a Python number anew on each call.
 _LOG2_E = {kind: torch.tensor(math.log2(math.e), dtype=kind, device="cpu") for kind in (torch.float32, torch.float64)}
-
-
-def has_tangents() -> bool:
-    """Whether forward-mode AD is on, which our own backward passes do not serve."""
-    return forward_ad._current_level >= 0
 
 
 def _is_tunable(tensor: Tensor) -> bool:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from actiondist._tensors import constant, is_eager, is_plain
-from actiondist.distributions._softmax import Softmax, has_tangents
+from actiondist._torch_private import has_tangents
+from actiondist.distributions._softmax import Softmax
 from actiondist.masks._legal_indices import listed, spread
 
 _MANY, _LONG = 32_768, 512  # logits in all and in a row; with fewer, finding the legal ones costs more than it saves

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from actiondist._tensors import Sizes, is_plain, widest_float
+from actiondist._torch_private import has_tangents
 from actiondist.distributions import _softmax
 from actiondist.masks._flags import over_tuples
 
@@ -109,7 +110,7 @@ class _Sequential(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         scores, *kept = ctx.saved_tensors
         again = torch.is_grad_enabled()  # for higher derivatives
-        if not again and is_plain(grad) and not _softmax.has_tangents():
+        if not again and is_plain(grad) and not has_tangents():
             with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):  # under an extreme loss weight
                 return _gradient(scores, ctx.sizes, kept, grad), None, None
         with torch.enable_grad():
