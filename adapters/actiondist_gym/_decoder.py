@@ -18,9 +18,10 @@ from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, as_tensor, can_check
 from actiondist.distributions._foreign import complete
 from actiondist.distributions._masking import final_logits
+from actiondist.heads._adopted import AdoptedHead
 from actiondist.heads._axis_transforms import Transforms, as_transforms
 from actiondist.heads._discrete import DiscreteHead
-from actiondist.heads._head import AdoptedHead, zero_params
+from actiondist.heads._head import zero_params
 from actiondist.heads._padding import live_logits, with_stand_ins
 from actiondist.masks._flags import map_tensors
 from actiondist_gym import _rules

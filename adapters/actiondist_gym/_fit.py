@@ -17,8 +17,9 @@ from actiondist._tensors import Action
 from actiondist.distributions._actions import ranges_of
 from actiondist.distributions._composite import Composite
 from actiondist.distributions._paths import Path
+from actiondist.heads._adopted import as_head
 from actiondist.heads._discrete import DiscreteHead
-from actiondist.heads._head import as_head, zero_params
+from actiondist.heads._head import zero_params
 from actiondist.masks._forms import declared_by
 from actiondist_gym._grid_head import GridHead
 from actiondist_gym._mask_forms import bits_of, example_mask

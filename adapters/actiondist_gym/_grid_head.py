@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, constraints, kl_divergence, register_kl
 
 from actiondist import Head, LegalIndices, MaskedCategorical
-from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_tensor
 from actiondist.distributions._categorical import DiscreteDistribution
 from actiondist.distributions._distribution import ActionDistribution
@@ -96,8 +95,8 @@ class GridDistribution(ActionDistribution):
             raise ValueError(f"Only a categorical policy can be edited, and this one is a {type(self.base).__name__}.")
         return self.base
 
-    def _log_count(self) -> Tensor:
-        return self.base._log_count()
+    def log_count(self) -> Tensor:
+        return self.base.log_count()
 
     def _on_a_path(self) -> ActionDistribution:
         return self.base._on_a_path()
@@ -125,7 +124,7 @@ for _other in (GridDistribution, MaskedCategorical, Categorical):
     register_kl(_other, GridDistribution)(_kl)
 
 
-class GridHead(Stored, Head):
+class GridHead(Head):
     """`base` gives the same axes in row-major order, counting from 0."""
 
     _event: torch.Size

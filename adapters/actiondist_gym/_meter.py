@@ -84,7 +84,7 @@ class Meter:
         with torch.random.fork_rng(devices=[]):  # an estimate may draw a sample, which must not change the training
             policy = complete(self._policy_of(*(inputs if live.all() else map_tensors(lambda v: v[live], inputs))))
             policy = policy._on_a_path()
-            log_count = policy._log_count().double()
+            log_count = policy.log_count().double()
             counted, chosen = log_count.isfinite(), log_count.isfinite() & (log_count > 1e-6)
             entropy = (policy.entropy() / log_count)[chosen].sum() if chosen.any() else 0.0
         legal = log_count[counted].clamp_max(_MAX_LOG_COUNT).exp().round().sum()
@@ -94,7 +94,7 @@ class Meter:
 
 def _epsilon_greedy(q: Tensor, epsilon: Tensor) -> MaskedCategorical:
     policy = (legal := MaskedCategorical(first_best(q))).epsilon_greedy(epsilon)
-    vars(policy)["_log_count"] = legal._log_count  # an action that is never taken may still be legal
+    vars(policy)["log_count"] = legal.log_count  # an action that is never taken may still be legal
     return policy
 
 

@@ -14,8 +14,9 @@ from actiondist import Head, JointCategorical, MaskedCategorical
 from actiondist._stored import Stored
 from actiondist._tensors import Action
 from actiondist.distributions._categorical import ravel, unravel
+from actiondist.heads._adopted import AdoptedHead
 from actiondist.heads._discrete import DiscreteHead
-from actiondist.heads._head import AdoptedHead, zero_params
+from actiondist.heads._head import zero_params
 from actiondist.heads._joint import check_table_size
 from actiondist_gym._grid_head import GridDistribution
 from actiondist_gym._spaces import Grid, is_continuous, parts_of

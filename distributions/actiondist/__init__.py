@@ -1,8 +1,11 @@
 """Action distributions in pure PyTorch that keep to what is legal."""
 
+from actiondist import authoring as authoring
 from actiondist import testing as testing
 from actiondist._bins import Bins
+from actiondist._errors import InvalidInput, NoLegalAction
 from actiondist.distributions._categorical import JointCategorical, MaskedCategorical, MultiCategorical
+from actiondist.distributions._distribution import ActionDistribution
 from actiondist.heads._autoregressive import AutoregressiveHead
 from actiondist.heads._bounded import BoundedHead
 from actiondist.heads._budget import BudgetHead, SubsetHead
@@ -13,12 +16,15 @@ from actiondist.heads._head import Head
 from actiondist.heads._joint import JointHead
 from actiondist.heads._per_entity import PerEntityHead
 from actiondist.heads._ranking import RankingHead
+from actiondist.heads._spec import HeadSpec
 from actiondist.heads._transforms import Bias, Ordinal, Temperature
 from actiondist.heads._unimodal import UnimodalHead
 from actiondist.masks._indices import mask_from_indices
 from actiondist.masks._legal_indices import LegalIndices
+from actiondist.masks._parsed import Limits
 
 __all__ = [
+    "ActionDistribution",
     "AutoregressiveHead",
     "Bias",
     "Bins",
@@ -28,12 +34,16 @@ __all__ = [
     "CompositeHead",
     "GaussianHead",
     "Head",
+    "HeadSpec",
+    "InvalidInput",
     "JointCategorical",
     "JointHead",
     "LegalIndices",
+    "Limits",
     "MaskedCategorical",
     "MultiCategorical",
     "MultiCategoricalHead",
+    "NoLegalAction",
     "Ordinal",
     "PerEntityHead",
     "RankingHead",

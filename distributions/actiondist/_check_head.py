@@ -14,8 +14,10 @@ from torch.distributions import Categorical, Distribution, kl_divergence
 from actiondist._tensors import Action, Mask
 from actiondist.distributions._categorical import DiscreteDistribution
 from actiondist.distributions._composite import Composite, by_part
-from actiondist.distributions._foreign import complete, is_continuous
-from actiondist.heads._head import Head, as_head, zero_params
+from actiondist.distributions._distribution import is_continuous
+from actiondist.distributions._foreign import complete
+from actiondist.heads._adopted import as_head
+from actiondist.heads._head import Head, zero_params
 from actiondist.heads._padding import live_logits
 from actiondist.masks._flags import map_tensors, tensors_in
 

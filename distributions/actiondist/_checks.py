@@ -4,79 +4,71 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from actiondist._tensors import Sizes, constant
-
-_T = TypeVar("_T")
-
-
-class NoLegalAction(ValueError):
-    """A row leaves nothing to choose. That is a fault on a live step, and routine in padding."""
+from actiondist._errors import InvalidInput
+from actiondist._errors import NoLegalAction as NoLegalAction
+from actiondist._errors import first_true as first_true
+from actiondist._errors import in_part as in_part
+from actiondist._errors import name_row as name_row
+from actiondist._tensors import constant
+from actiondist._types import Sizes
 
 
 class FaultyIndices(NoLegalAction):
-    """A list of legal actions has one twice, or out of range. That too is routine in padding, which holds zeros."""
-
-
-def first_true(flags: Tensor) -> list[int]:
-    return [int(index) for index in flags.nonzero()[0]]  # in torch 2.6, `tolist` fails under `torch.func`
-
-
-def name_row(index: list[int]) -> str:
-    return f"row {tuple(index)}" if len(index) > 1 else f"row {index[0] if index else 0}"
+    """TRANSITION: use InvalidInput."""
 
 
 def check_logits(logits: Tensor, sizes: Sizes) -> None:
-    """Refuse NaN and +inf. Illegal slots already hold -inf."""
+    """Refuses NaN and +inf in logits `(..., sum(sizes))`. Illegal slots already hold -inf."""
     broken = logits.isnan() | logits.isposinf()
-    if broken.any():
-        *row, column = where = first_true(broken)
-        starts = [0, *itertools.accumulate(sizes)]
-        axis = bisect.bisect_right(starts, column) - 1
-        raise ValueError(
-            f"The logit of a legal action is {'NaN' if logits[tuple(where)].isnan() else '+inf'} in "
-            f"{name_row(row)}, axis {axis}, slot {column - starts[axis]}. The network has probably "
-            "diverged: check the observations for NaN, and lower the learning rate."
-        )
+    if not broken.any():
+        return
+    *row, column = first_true(broken)
+    starts = [0, *itertools.accumulate(sizes)]
+    axis = bisect.bisect_right(starts, column) - 1
+    value = "NaN" if logits[(*row, column)].isnan() else "+inf"
+    raise InvalidInput(
+        f"The logit of a legal action is {value} in {{row}}, axis {axis}, slot {column - starts[axis]}. The network "
+        "has probably diverged: check the observations for NaN, and lower the learning rate.",
+        row=row,
+    )
 
 
 def check_not_empty(empty: Tensor) -> None:
-    """`empty` has a flag per row and axis."""
-    if empty.any():
-        *row, axis = first_true(empty)
-        raise NoLegalAction(
-            f"No legal action in {name_row(row)}, axis {axis}: every slot is masked or -inf. Keep one "
-            "action legal, or pass on_empty='uniform' if such rows are padding or final observations."
-        )
+    """Refuses an axis with no legal value. `empty` is shaped `(..., axes)`."""
+    if not empty.any():
+        return
+    axis = first_true(empty)[-1]
+    raise NoLegalAction(
+        f"No legal action in {{row}}, axis {axis}: every slot is masked or -inf. Keep one action legal, or pass "
+        "on_empty='uniform' if such rows are padding or final observations.",
+        rows=empty.any(-1),
+    )
 
 
 def check_actions(actions: Tensor, sizes: Sizes) -> None:
-    """`actions` has a value per row and axis."""
-    if actions.dtype == torch.long:  # the usual case, with one wait
-        equal = min(sizes) == max(sizes)
-        ends = (0, sizes[0] - 1) if equal else (constant(0, actions), constant(tuple([n - 1 for n in sizes]), actions))
-        if torch.equal(actions.clamp(*ends), actions):
-            return
+    """Refuses actions `(..., axes)` unless each is a whole number from 0 to its axis's size less 1."""
+    if actions.dtype == torch.long and _are_in_range(actions, sizes):
+        return
     outside = (actions < 0) | (actions >= constant(sizes, actions))
     if actions.is_floating_point():
         outside |= actions != actions.floor()
-    if outside.any():
-        *row, axis = where = first_true(outside)
-        raise ValueError(
-            f"Action {actions[tuple(where)].item()} in {name_row(row)}, axis {axis} is out of range: "
-            f"it must be a whole number from 0 to {sizes[axis] - 1}."
-        )
+    if not outside.any():
+        return
+    *row, axis = first_true(outside)
+    raise InvalidInput(
+        f"Action {actions[(*row, axis)].item()} in {{row}}, axis {axis} is out of range: it must be a whole number "
+        f"from 0 to {sizes[axis] - 1}.",
+        row=row,
+    )
 
 
-def in_part(key: Hashable, function: Callable[..., _T], *args: Any) -> _T:
-    """Calls `function`, so that its errors give the path to the part."""
-    try:
-        return function(*args)
-    except ValueError as error:
-        error.args = (f"In part {key!r}: {error}",)
-        raise
+def _are_in_range(actions: Tensor, sizes: Sizes) -> bool:
+    """The quick test, which waits for the device only once."""
+    if min(sizes) == max(sizes):
+        return torch.equal(actions.clamp(0, sizes[0] - 1), actions)
+    highest = constant(tuple([size - 1 for size in sizes]), actions)
+    return torch.equal(actions.clamp(constant(0, actions), highest), actions)

@@ -9,20 +9,21 @@ from __future__ import annotations
 import abc
 import copyreg
 import importlib
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
-
 from actiondist import _format_1
+from actiondist._random import private_rng
 
-PACKAGES = ("actiondist", "actiondist_gym")
+_PACKAGES = ("actiondist", "actiondist_gym")
 _RECIPE = "_actiondist_recipe"
 _CLASSES: dict[str, type] = {}
 
 
-def load(name: str) -> Any:
+def load(name: str) -> type:
     """The class that was stored under this name."""
-    importlib.import_module(name.partition(".")[0])
+    package, _, _ = name.partition(".")
+    importlib.import_module(package)
     if name not in _CLASSES:
         raise ValueError(f"This was stored by a later release, which has {name}. Upgrade actiondist.")
     return _CLASSES[name]
@@ -30,8 +31,10 @@ def load(name: str) -> Any:
 
 def _stored_name(cls: type) -> str | None:
     """None for a user's subclass."""
-    package = cls.__module__.partition(".")[0]
-    return f"{package}.{cls.__name__}" if package in PACKAGES else None
+    package, _, _ = cls.__module__.partition(".")
+    if package not in _PACKAGES:
+        return None
+    return f"{package}.{cls.__name__}"
 
 
 class StoredByName(abc.ABCMeta):
@@ -39,47 +42,77 @@ class StoredByName(abc.ABCMeta):
 
     def __init__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if name := _stored_name(cls):
+        name = _stored_name(cls)
+        if name is not None:
             _CLASSES[name] = cls
 
 
-copyreg.pickle(StoredByName, lambda cls: (load, (name,)) if (name := _stored_name(cls)) else cls.__qualname__)
+def _reduce_class(cls: type) -> str | tuple[Callable[[str], type], tuple[str]]:
+    name = _stored_name(cls)
+    if name is None:
+        return cls.__qualname__  # which tells pickle to store it as it would any class
+    return load, (name,)
+
+
+copyreg.pickle(StoredByName, _reduce_class)
 
 
 class Stored(metaclass=StoredByName):
-    """Loading runs our constructor again, and then restores every attribute that is not derived.
+    """An object that is pickled as a recipe, `(class, version, constructor's arguments)`, and its other attributes.
 
-    An attribute is derived if it is private and annotated in the body of one of our classes. Weights,
-    public attributes and whatever a user's subclass adds are stored as they are.
+    Loading runs our constructor again, and then restores the attributes: weights, public ones, and whatever a user's
+    subclass has added. A class without `_arguments` has no recipe, and is pickled attribute by attribute.
     """
 
-    _stored_version: ClassVar[int] = 1  # raise it when the arguments change, and migrate in `__setstate__`
+    # Raise it when the arguments change, and migrate in `__setstate__`.
+    _stored_version: ClassVar[int] = 1
+    # The attributes that are not stored, because the constructor rebuilds them or they are a cache. Each class lists
+    # its own, and inherits the rest.
+    _derived: ClassVar[tuple[str, ...]] = ("_compiled_call_impl",)  # which nn.Module leaves out too
 
     def _arguments(self) -> dict[str, Any]:
         """What our constructor needs to build this object as it is now."""
-        return {}
+        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = _our_classes(self)
-        return {**_without_derived(vars(self), ours), _RECIPE: (ours[0], self._stored_version, self._arguments())}
+        cls = _our_classes(self)[0]
+        state = _without_derived(vars(self), self)
+        if _has_recipe(cls):
+            state[_RECIPE] = (cls, self._stored_version, cls._arguments(self))
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state, ours = dict(state), _our_classes(self)
-        cls, version, arguments = state.pop(_RECIPE, None) or (ours[0], 1, None)
-        if version > cls._stored_version:
-            raise ValueError(f"This {cls.__name__} was stored by a later release. Upgrade actiondist.")
-        if arguments is None:
+        state = dict(state)
+        cls = _our_classes(self)[0]
+        if _RECIPE in state:
+            cls, version, arguments = state.pop(_RECIPE)
+            if version > cls._stored_version:
+                raise ValueError(f"This {cls.__name__} was stored by a later release. Upgrade actiondist.")
+        elif _has_recipe(cls):  # only format 1 stored such a class without one
             arguments = _format_1.upgrade(cls.__name__, state)
-        with torch.random.fork_rng(devices=[]):  # a constructor may draw weights, which the stored ones replace
+        else:
+            restore = getattr(super(), "__setstate__", vars(self).update)
+            restore(state)
+            return
+
+        with private_rng():  # a constructor may draw weights, which the stored ones replace
             cls.__init__(self, **arguments)
-        vars(self).update(_without_derived(state, ours))
+        vars(self).update(_without_derived(state, self))
 
 
-def _our_classes(instance: Stored) -> list[Any]:
-    return [cls for cls in type(instance).__mro__ if _stored_name(cls)]
+def _our_classes(instance: Stored) -> list[type[Stored]]:
+    """The instance's class and its bases, without a user's subclasses."""
+    return [cls for cls in type(instance).__mro__ if issubclass(cls, Stored) and _stored_name(cls)]
 
 
-def _without_derived(state: dict[str, Any], classes: list[Any]) -> dict[str, Any]:
-    derived = {name for cls in classes for name in cls.__annotations__ if name.startswith("_")}
-    derived.add("_compiled_call_impl")  # which nn.Module leaves out too
+def _has_recipe(cls: type[Stored]) -> bool:
+    return cls._arguments is not Stored._arguments
+
+
+def _without_derived(state: dict[str, Any], instance: Stored) -> dict[str, Any]:
+    derived = {name for cls in _our_classes(instance) for name in cls._derived}
+    # TRANSITION: until every class lists `_derived`.
+    for cls in _our_classes(instance):
+        if "_derived" not in vars(cls):
+            derived.update(name for name in cls.__annotations__ if name.startswith("_"))
     return {name: value for name, value in state.items() if name not in derived}

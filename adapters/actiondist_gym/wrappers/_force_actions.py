@@ -19,7 +19,8 @@ from actiondist import Head
 from actiondist._checks import NoLegalAction
 from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_tensor
-from actiondist.heads._head import example_action, zero_params
+from actiondist.heads._head import zero_params
+from actiondist.heads._spec import find_example
 from actiondist_gym._fit import fit
 from actiondist_gym._head_for import head_for
 from actiondist_gym._judge import check_allowed
@@ -144,7 +145,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
 
     def _narrowed(self, mask: Mask, action: Action) -> Mask:
         """In the form that the head gives. Parts that a forced action leaves out get their mask too."""
-        free = self._head.force(mask, example_action(self._head) if action is None else action, action is not None)
+        free = self._head.force(mask, find_example(self._head) if action is None else action, action is not None)
         return free if action is None or not parts_of(self.action_space) else self._narrowed(free, None)
 
     def _beside(self, obs: Any, mask: Any) -> dict[str, Any]:

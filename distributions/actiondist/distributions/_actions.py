@@ -1,81 +1,113 @@
-"""Handling any head's actions, which may nest, with nothing to go by but one example."""
+"""Handling any head's actions, which may nest, with nothing to go by but one example.
+
+An example is one action without batch dimensions. Each tensor of an action ends in the shape of the example's.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
-from actiondist._tensors import Action, as_tensor
-from actiondist.masks._flags import join, map_tensors, tensors_in
+from actiondist._nested import map_tensors, tensors_in
+from actiondist._tensors import as_tensor
+from actiondist._types import Action, ActionLike, ArrayLike
+from actiondist.masks._flags import join
 
 
-def map_like(function: Callable[[Tensor, Tensor], Tensor], action: Action, example: Action) -> Action:
-    """Applies `function(values, the_example's)` to each leaf. Its values end in the example's shape."""
-    if isinstance(example, (Mapping, tuple)):
-        keys = list(example) if isinstance(example, Mapping) else range(len(example))
-        try:
-            leaves = [map_like(function, action[key], example[key]) for key in keys]
-        except (KeyError, IndexError, TypeError):
-            raise ValueError(f"The action needs all the parts {list(keys)}.") from None
-        return dict(zip(keys, leaves, strict=True)) if isinstance(example, Mapping) else tuple(leaves)
-    values = as_tensor(action)
-    if values.shape[max(values.dim() - example.dim(), 0) :] != example.shape:
-        raise ValueError(f"Actions of shape {tuple(values.shape)} do not end in the shape {tuple(example.shape)}.")
-    return function(values, example)
+def read_action(action: ActionLike, example: Action, device: torch.device | None = None) -> Action:
+    """An action as tensors that nest like the example. It raises if a part is missing or has another shape."""
+
+    def read(one: Tensor, given: ArrayLike) -> Tensor:
+        values = as_tensor(given, device)
+        if values.shape[max(values.dim() - one.dim(), 0) :] != one.shape:
+            raise ValueError(f"Actions of shape {tuple(values.shape)} do not end in the shape {tuple(one.shape)}.")
+        return values
+
+    return map_tensors(read, example, action)
 
 
 def batch_of(action: Action, example: Action) -> torch.Size:
+    """The batch shape to which all parts of the action broadcast."""
     pairs = zip(tensors_in(action), tensors_in(example), strict=True)
-    return torch.Size(torch.broadcast_shapes(*[values.shape[: values.dim() - one.dim()] for values, one in pairs]))
+    batches = [values.shape[: values.dim() - one.dim()] for values, one in pairs]
+    return torch.Size(torch.broadcast_shapes(*batches))
 
 
-def where_else_example(rows: Tensor, action: Action, example: Action) -> Action:
-    def pick(values: Tensor, one: Tensor) -> Tensor:
-        return torch.where(rows.reshape((*rows.shape, *[1] * one.dim())), values.to(rows.device), one.to(rows.device))
+def example_of(action: Action, batch_dims: int) -> Action:
+    """An example with the structure and shapes of this action. Its values mean nothing."""
+    return map_tensors(lambda values: values.new_empty(values.shape[batch_dims:]), action)
 
-    return map_like(pick, action, example)
+
+def choose(rows: Tensor, action: ActionLike, otherwise: Action, example: Action | None = None) -> Action:
+    """`torch.where` for actions: `action` in these rows, and `otherwise` in the others.
+
+    Without `example`, `otherwise` is the example too.
+    """
+    if example is None:
+        example = otherwise
+
+    def choose_leaf(one: Tensor, values: Tensor, others: Tensor) -> Tensor:
+        for_each_element = rows.reshape((*rows.shape, *[1] * one.dim()))
+        return torch.where(for_each_element, values, others.detach().to(rows.device))
+
+    return map_tensors(choose_leaf, example, read_action(action, example, rows.device), otherwise)
 
 
 def size_of(example: Action) -> int:
-    return sum([leaf.numel() for leaf in tensors_in(example)])
+    """The number of elements in an action."""
+    return sum([one.numel() for one in tensors_in(example)])
 
 
-def flatten(action: Action, example: Action, dtype: torch.dtype) -> Tensor:
-    def row(values: Tensor, one: Tensor) -> Tensor:
-        return values.reshape((*values.shape[: values.dim() - one.dim()], one.numel())).to(dtype)
+def flatten(action: ActionLike, example: Action, dtype: torch.dtype) -> Tensor:
+    """The elements of each action side by side, `(..., size_of(example))`."""
 
-    return join(tensors_in(map_like(row, action, example)))
+    def flatten_leaf(one: Tensor, values: Tensor) -> Tensor:
+        batch = values.shape[: values.dim() - one.dim()]
+        return values.reshape((*batch, one.numel())).to(dtype)
+
+    return join(tensors_in(map_tensors(flatten_leaf, example, read_action(action, example))))
 
 
 def unflatten(flat: Tensor, example: Action) -> Action:
-    """The inverse of `flatten`."""
-    pieces = list(torch.split(flat, [leaf.numel() for leaf in tensors_in(example)], -1))
+    """The inverse of `flatten`. Continuous parts keep the dtype of `flat`."""
+    sizes = [one.numel() for one in tensors_in(example)]
+    pieces = list(torch.split(flat, sizes, -1))
 
-    def leaf(one: Tensor) -> Tensor:
+    def next_leaf(one: Tensor) -> Tensor:
         values = pieces.pop(0).reshape((*flat.shape[:-1], *one.shape))
-        return values if one.is_floating_point() else values.to(one.dtype)
+        if one.is_floating_point():
+            return values
+        return values.to(one.dtype)
 
-    return map_tensors(leaf, example)
+    return map_tensors(next_leaf, example)
 
 
 def ranges_of(policy: Distribution) -> list[range] | None:
-    """The whole numbers that each element of an action may be, if the distribution says."""
+    """The whole numbers that each element of an action may be, if the distribution's `support` says."""
     try:
-        support: Any = policy.support
+        support: constraints.Constraint | None = policy.support
     except NotImplementedError:
         return None
     while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    if not (hasattr(support, "lower_bound") and hasattr(support, "upper_bound") and support.is_discrete):
+        support = support.base_constraint  # type: ignore[union-attr]
+    lower = getattr(support, "lower_bound", None)
+    upper = getattr(support, "upper_bound", None)
+    if support is None or lower is None or upper is None or not support.is_discrete:
         return None
-    shape, count = policy.batch_shape + policy.event_shape, math.prod(policy.event_shape)
-    low, high = (
-        torch.as_tensor(bound, device="cpu").expand(shape).flatten()[:count].tolist()
-        for bound in (support.lower_bound, support.upper_bound)
-    )
-    return [range(int(first), int(last) + 1) for first, last in zip(low, high, strict=True)]
+
+    def of_first_row(bound: Tensor | int) -> list[int]:
+        for_every_row = torch.as_tensor(bound, device="cpu").expand(policy.batch_shape + policy.event_shape)
+        return for_every_row.flatten()[: math.prod(policy.event_shape)].long().tolist()
+
+    return [range(low, high + 1) for low, high in zip(of_first_row(lower), of_first_row(upper), strict=True)]
+
+
+def map_like(function, action, example):  # type: ignore[no-untyped-def]  # TRANSITION
+    return map_tensors(lambda one, values: function(values, one), example, read_action(action, example))
+
+
+def where_else_example(rows, action, example):  # type: ignore[no-untyped-def]  # TRANSITION
+    return choose(rows, action, example)

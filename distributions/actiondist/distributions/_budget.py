@@ -117,7 +117,7 @@ class Budget(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Budget:
         return Budget(self.logits.expand(*batch_shape, -1), self.nvec, self.limit, self.is_subset)
 
-    def _log_count(self) -> Tensor:
+    def log_count(self) -> Tensor:
         flat, width = self.logits.detach().to(self._scores), sum(self.nvec)
         equal = torch.cat([flat[..., :width].where(flat[..., :width].isneginf(), 0.0), flat[..., width:]], -1)
         return Budget(equal, self.nvec, self.limit)._engine.log_total.reshape(self._batch_shape)

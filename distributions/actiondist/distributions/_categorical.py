@@ -209,7 +209,7 @@ class DiscreteDistribution(ActionDistribution):
     def _has_gaps(self) -> bool:
         return self._layout.padded if self._layout else type(self._blocks[0]) is SparseSoftmax
 
-    def _log_count(self) -> Tensor:
+    def log_count(self) -> Tensor:
         return _total(map(Softmax.log_count, self._blocks))
 
     def _with_logits(self: _Self, logits: Tensor, dense: bool = False) -> _Self:

@@ -13,8 +13,8 @@ from torch.distributions import Distribution, kl_divergence, register_kl
 
 from actiondist._checks import in_part
 from actiondist._tensors import Action, as_tensor, constant
-from actiondist.distributions._distribution import ActionDistribution
-from actiondist.distributions._foreign import complete, is_continuous
+from actiondist.distributions._distribution import ActionDistribution, is_continuous
+from actiondist.distributions._foreign import complete
 from actiondist.masks._flags import join
 
 
@@ -158,10 +158,10 @@ class Composite(ActionDistribution):
         logits = join([part.logits.where(self._is_on(key).unsqueeze(-1), -math.inf) for key, part in parts.items()])
         return Composite(logits, parts, self._is_tuple, self._switches, self._conditions)
 
-    def _log_count(self) -> Tensor:
+    def log_count(self) -> Tensor:
         counts: dict[Hashable, Tensor] = {}
         for key, part in reversed(self._parts.items()):
-            count = part._log_count().to(self.logits.device)
+            count = part.log_count().to(self.logits.device)
             if children := [child for child, condition in self._conditions.items() if condition.parent == key]:
                 values, logp = self._choices(key)
                 ways = [torch.where(self._conditions[c].holds(values), counts.pop(c), 0.0) for c in children]

@@ -13,26 +13,36 @@ from torch.distributions import (
     Distribution,
     Independent,
     TransformedDistribution,
+    constraints,
     kl_divergence,
     register_kl,
 )
 
-from actiondist._tensors import Action, as_tensor
+from actiondist._tensors import as_tensor
+from actiondist._types import Action, ActionLike
 from actiondist.distributions._categorical import from_torch
-from actiondist.distributions._distribution import ActionDistribution
-from actiondist.masks._flags import tensors_in
+from actiondist.distributions._distribution import ActionDistribution, estimate_log_ratio
 
 
-def complete(distribution: Distribution) -> ActionDistribution:
-    return distribution if isinstance(distribution, ActionDistribution) else Completed(distribution)
+def as_policy(distribution: Distribution) -> ActionDistribution:
+    """An `ActionDistribution` for whatever a head's `distribution` gave."""
+    if isinstance(distribution, ActionDistribution):
+        return distribution
+    return Completed(distribution)
+
+
+complete = as_policy  # TRANSITION
 
 
 class Completed(ActionDistribution):
-    """Where `base` has no closed form for the entropy or KL, one sample estimates its value and its gradient."""
+    """Forwards to `base`, and fills in the defaults of `ActionDistribution` for what that lacks."""
 
     def __init__(self, base: Distribution) -> None:
-        self.base, self.has_enumerate_support = base, base.has_enumerate_support
-        self._batch_shape, self._event_shape = base.batch_shape, base.event_shape
+        self.base = base
+        self.has_enumerate_support = base.has_enumerate_support
+        self.is_listable = getattr(base, "is_listable", True)
+        self._batch_shape = base.batch_shape
+        self._event_shape = base.event_shape
 
     def _arguments(self) -> dict[str, Any]:
         return {"base": self.base}
@@ -43,80 +53,97 @@ class Completed(ActionDistribution):
         return getattr(self.base, name)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint | None:
         return self.base.support
 
     @property
-    def mode(self) -> Action:
+    def mode(self) -> Tensor:
         return _mode(self.base)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Action:
+    @property
+    def placeholder(self) -> Action:
+        if hasattr(type(self.base), "placeholder"):
+            own: Action = self.__getattr__("placeholder")
+            return own
+        return self.mode
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.base.sample(torch.Size(sample_shape))
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         return self.base.enumerate_support(expand)
 
-    def log_prob(self, value: Action) -> Tensor:
-        action: Action = value if isinstance(value, (dict, tuple)) else as_tensor(value)
+    def log_prob(self, value: ActionLike) -> Tensor:
+        # Torch's signature knows only tensors, but a user's distribution may have nested actions.
+        action: Any = value if isinstance(value, (dict, tuple)) else as_tensor(value)
         return self.base.log_prob(action)
 
-    def along(self, action: Action) -> ActionDistribution:
-        own = getattr(self.base, "along", None)
-        return self if own is None else complete(own(action))
+    def along(self, action: ActionLike) -> ActionDistribution:
+        if not hasattr(self.base, "along"):
+            return self
+        return as_policy(self.base.along(action))
 
     def entropy(self) -> Tensor:
         try:
-            return self.base.entropy()
+            return _with_safe_gradients(self.base).entropy()
         except NotImplementedError:
-            return -self._mean_log_ratio(None)
+            return -estimate_log_ratio(self.base, None)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Completed:
+    def log_count(self) -> Tensor:
+        count: Tensor = getattr(self.base, "log_count", super().log_count)()
+        return count
+
+    def mode_log_prob(self) -> Tensor:
+        log_prob: Tensor = getattr(self.base, "mode_log_prob", super().mode_log_prob)()
+        return log_prob
+
+    def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Completed:
         return Completed(self.base.expand(torch.Size(batch_shape)))
 
-    def _mean_log_ratio(self, other: Distribution | None) -> Tensor:
-        """An unbiased estimate of the mean of log(p / q) under p, where no `other` stands for q = 1."""
-        base = self.base
-        action = base.rsample() if base.has_rsample else base.sample()
-        logp, logq = base.log_prob(action), 0.0 if other is None else other.log_prob(action)
-        if base.has_rsample:
-            return logp - logq
-        return (logp.detach() - logq) * (logp - logp.detach()).exp()  # 1, with the gradient of the sample's chance
+
+def _with_safe_gradients(distribution: Distribution) -> Distribution:
+    """Ours in place of torch's `Categorical`, whose entropy and KL can have a NaN gradient at an illegal action."""
+    if type(distribution) is Categorical:
+        return from_torch(distribution)
+    if type(distribution) is Independent and type(distribution.base_dist) is Categorical:
+        axes = from_torch(distribution.base_dist)
+        return Independent(axes, distribution.reinterpreted_batch_ndims, validate_args=False)
+    return distribution
 
 
-def _mode(distribution: Distribution) -> Action:
+def _mode(distribution: Distribution) -> Tensor:
     if type(distribution) is Independent:
         return _mode(distribution.base_dist)
+    if isinstance(distribution, Bernoulli):
+        return distribution.mode.nan_to_num(0.0)  # torch gives NaN for a tie
     try:
-        mode = distribution.mode
-        return mode.nan_to_num(0.0) if isinstance(distribution, Bernoulli) else mode  # which gives NaN for a tie
+        return distribution.mode
     except NotImplementedError:
         if not isinstance(distribution, TransformedDistribution):
             raise NotImplementedError(
                 f"{type(distribution).__name__} has no mode, which greedy actions need. Give it that property."
             ) from None
-    action = _mode(distribution.base_dist)  # as is usual for a squashed Gaussian
+
+    # The image of the base's mode, as is usual for a squashed Gaussian.
+    action = _mode(distribution.base_dist)
     for transform in distribution.transforms:
         action = transform(action)
     return action
 
 
-def _kl(p: Distribution, q: Distribution) -> Tensor:
-    first, second = (each.base if isinstance(each, Completed) else each for each in (p, q))
-    try:  # torch's own formula has a NaN gradient where an action is illegal
-        return kl_divergence(from_torch(first) if type(first) is Categorical else first, second)
-    except NotImplementedError:
-        return Completed(first)._mean_log_ratio(second)
+def _unwrap(distribution: Distribution) -> Distribution:
+    if isinstance(distribution, Completed):
+        return distribution.base
+    return distribution
 
 
-for _pair in ((Completed, Completed), (Completed, Distribution), (Distribution, Completed)):
-    register_kl(*_pair)(_kl)
-
-
-def is_continuous(distribution: Distribution, action: Action) -> bool:
-    """Whether `log_prob` is a density. Floats alone do not tell: torch's Bernoulli gives them too."""
-    if not any([values.is_floating_point() for values in tensors_in(action)]):
-        return False
+@register_kl(Completed, Completed)
+@register_kl(Completed, Distribution)
+@register_kl(Distribution, Completed)
+def _completed_kl(p: Distribution, q: Distribution) -> Tensor:
+    p = _unwrap(p)
+    q = _unwrap(q)
     try:
-        return distribution.support is None or not distribution.support.is_discrete
+        return kl_divergence(_with_safe_gradients(p), q)
     except NotImplementedError:
-        return True
+        return estimate_log_ratio(p, q)

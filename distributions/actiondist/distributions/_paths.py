@@ -15,7 +15,7 @@ from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_tensor, can_check, is_eager
 from actiondist.distributions._actions import flatten, ranges_of
 from actiondist.distributions._composite import by_part
-from actiondist.distributions._distribution import ActionDistribution, summed_along
+from actiondist.distributions._distribution import ActionDistribution, sum_along_path
 from actiondist.distributions._foreign import complete
 from actiondist.masks._flags import join, map_tensors
 
@@ -122,14 +122,14 @@ class Path(ActionDistribution):
     def entropy(self) -> Tensor:
         """Averaged over the policy's own actions, this has the exact entropy's value and gradient."""
         entropies = [step.counted(step.policy.along(step.action).entropy()) for step in self.steps.values()]
-        return summed_along(torch.stack(entropies, -1), self._log_probs())
+        return sum_along_path(torch.stack(entropies, -1), self._log_probs())
 
     def along(self, action: Action) -> Path:
         self._require(unnest(action, list(self.steps), self.nesting), "The action")
         return self
 
-    def _log_count(self) -> Tensor:
-        return torch.stack([step.counted(step.policy._log_count()) for step in self.steps.values()]).sum(0)
+    def log_count(self) -> Tensor:
+        return torch.stack([step.counted(step.policy.log_count()) for step in self.steps.values()]).sum(0)
 
     def _log_probs(self) -> Tensor:
         return torch.stack([in_part(key, step.log_prob) for key, step in self.steps.items()], -1)
@@ -154,7 +154,7 @@ def _path_kl(p: Path, q: Path) -> Tensor:
         ours.counted(kl_divergence(ours.policy.along(ours.action), theirs.policy.along(ours.action)))
         for ours, theirs in zip(p.steps.values(), q.steps.values(), strict=True)
     ]
-    return summed_along(torch.stack(terms, -1), p._log_probs())
+    return sum_along_path(torch.stack(terms, -1), p._log_probs())
 
 
 def _snapshot(values: Tensor) -> Tensor:

@@ -90,8 +90,8 @@ class PerEntity(ActionDistribution):
         expanded: PerEntity = self.head.distribution(self.logits.expand(*batch_shape, -1))
         return expanded
 
-    def _log_count(self) -> Tensor:
-        return self._total(self._policy._log_count())
+    def log_count(self) -> Tensor:
+        return self._total(self._policy.log_count())
 
     def _read(self, value: Action) -> tuple[Action, torch.Size]:
         action = self.head._by_entity(value)

@@ -13,7 +13,7 @@ from torch.distributions import constraints, kl_divergence, register_kl
 from actiondist._checks import check_actions
 from actiondist._tensors import Action, as_tensor, can_check, widest_float
 from actiondist.distributions._categorical import MaskedCategorical
-from actiondist.distributions._distribution import ActionDistribution, summed_along
+from actiondist.distributions._distribution import ActionDistribution, sum_along_path
 from actiondist.distributions._softmax import gumbel
 
 
@@ -69,7 +69,7 @@ class Ranking(ActionDistribution):
         steps = self._steps if on_path and self._steps else self._steps_of(action)
         return torch.where(steps.is_legal, steps.log_probs.sum(-1), -math.inf).to(self.logits.dtype)
 
-    def _log_count(self) -> Tensor:
+    def log_count(self) -> Tensor:
         legal = self.logits.isfinite().sum(-1).to(widest_float(self.logits))
         return (legal + 1).lgamma() - (legal - self.k + 1).lgamma()
 
@@ -77,7 +77,7 @@ class Ranking(ActionDistribution):
         """An unbiased estimate of its value and gradient, from one ranking."""
         steps = self._steps or self._steps_of(self.sample())
         entropies = steps.among.entropy() + _within_others(steps, steps.others.entropy())
-        return summed_along(entropies, steps.log_probs).to(self.logits.dtype)
+        return sum_along_path(entropies, steps.log_probs).to(self.logits.dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Ranking:
         return Ranking(self.logits.expand(*batch_shape, -1), self.k, self.path)
@@ -120,7 +120,7 @@ def _kl(p: Ranking, q: Ranking) -> Tensor:
     within = kl_divergence(ours.others, theirs.others).nan_to_num(posinf=0.0)
     steps = kl_divergence(ours.among, theirs.among).nan_to_num(posinf=0.0) + _within_others(ours, within)
     forbidden = (q.logits.isneginf() & ~p.logits.isneginf()).any(-1)
-    return torch.where(forbidden, math.inf, summed_along(steps, ours.log_probs)).to(p.logits.dtype)
+    return torch.where(forbidden, math.inf, sum_along_path(steps, ours.log_probs)).to(p.logits.dtype)
 
 
 register_kl(Ranking, Ranking)(_kl)

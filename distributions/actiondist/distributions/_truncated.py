@@ -116,7 +116,7 @@ class TruncatedGaussian(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> TruncatedGaussian:
         return TruncatedGaussian(self.logits.expand(*batch_shape, -1), tuple(self._event_shape))
 
-    def _log_count(self) -> Tensor:
+    def log_count(self) -> Tensor:
         return torch.where(self._is_free.any(-1), math.inf, 0.0)
 
     def _log_height(self, offset: Tensor) -> Tensor:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from actiondist._checks import NoLegalAction, first_true, in_part
-from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, Sizes, as_scores, as_sizes, can_check
 from actiondist.distributions._actions import batch_of, flatten, map_like, size_of, unflatten, where_else_example
 from actiondist.distributions._composite import Condition
 from actiondist.distributions._foreign import complete
 from actiondist.distributions._paths import Autoregressive, Nesting, Path, Step, unnest
+from actiondist.heads._adopted import as_head, is_head
 from actiondist.heads._categorical import CategoricalHead
 from actiondist.heads._composite import CompositeHead, condition_on
-from actiondist.heads._head import Head, as_head, is_head, zero_params
+from actiondist.heads._head import Head, zero_params
 from actiondist.heads._legal_paths import FORCED, LegalPaths, read_path_mask
 from actiondist.heads._padding import live_logits
 from actiondist.heads._part import ChoiceEmbedding, Part
@@ -27,7 +27,7 @@ from actiondist.masks._flags import as_flags, map_tensors
 Scorer = Callable[[Tensor, dict[Any, Action]], Tensor]
 
 
-class AutoregressiveHead(Stored, Head):
+class AutoregressiveHead(Head):
     """Chooses the parts of an action in order, each scored from the earlier choices and masked by them.
 
     It costs the sum of the parts' sizes. Calling it gives the whole policy. Its final logits hold one path:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from actiondist._checks import NoLegalAction, first_true, name_row
-from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, brief, can_check, constant, widest_float
 from actiondist.distributions._truncated import TruncatedGaussian
 from actiondist.heads._gaussian import gaussian_logits, numbers_of
@@ -18,7 +17,7 @@ from actiondist.masks._flags import as_flags, join
 from actiondist.masks._limits import read_bounds
 
 
-class BoundedHead(Stored, Head):
+class BoundedHead(Head):
     """A diagonal Gaussian truncated to a box. No sample leaves the limits, so nothing needs clipping.
 
     The network gives the means and then the log standard deviations, in units of half the head's box and from its

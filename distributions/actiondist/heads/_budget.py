@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from actiondist._checks import NoLegalAction, check_logits, first_true, name_row
-from actiondist._stored import Stored
 from actiondist._tensors import (
     Action,
     Mask,
@@ -36,7 +35,7 @@ from actiondist.masks._limits import Total, read_totals
 MAX_TOTAL = 10_000
 
 
-class LimitedHead(Stored, Head):
+class LimitedHead(Head):
     """Independent axes, conditioned on the total of their costs."""
 
     _form: MaskForm

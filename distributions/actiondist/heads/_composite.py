@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from actiondist._checks import in_part
-from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, as_tensor, can_check
 from actiondist.distributions._composite import Composite, Condition, by_part
-from actiondist.heads._head import Head, as_part, is_blank, is_head, zero_params
+from actiondist.heads._adopted import as_part, is_head
+from actiondist.heads._head import Head, is_blank, zero_params
 from actiondist.heads._padding import live_logits
 from actiondist.masks._flags import as_flags, join
 
 
-class CompositeHead(Stored, Head):
+class CompositeHead(Head):
     """A dict or tuple of heads. Actions and masks nest the same way, and a mask may leave parts out.
 
     The parts take consecutive slices of the network's output, in the order given. A part that does not

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from actiondist._checks import NoLegalAction, check_actions, first_true, name_row
-from actiondist._stored import Stored
 from actiondist._tensors import (
     Action,
     Mask,
@@ -33,7 +32,7 @@ from actiondist.masks._forms import Declared, MaskForm, needs_reading
 from actiondist.masks._legal_indices import LegalIndices
 
 
-class DiscreteHead(Stored, Head):
+class DiscreteHead(Head):
     """A head whose final logits are a softmax for each of `_sizes`."""
 
     _form: MaskForm

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from actiondist._checks import NoLegalAction, first_true, name_row
-from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, can_check, constant
 from actiondist.distributions._gaussian import Gaussian
 from actiondist.heads._discrete import for_each_row
@@ -20,7 +19,7 @@ from actiondist.masks._forms import MaskForm
 _MAX_LOG_STD = 20.0  # keeps the variance and its inverse finite in float32
 
 
-class GaussianHead(Stored, Head):
+class GaussianHead(Head):
     """A diagonal Gaussian, for the continuous parts of a `CompositeHead`.
 
     The network gives the means and then the log standard deviations. Samples are not clipped, so that

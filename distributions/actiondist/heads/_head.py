@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 import abc
-import operator
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from actiondist._stored import PACKAGES, Stored, StoredByName
-from actiondist._tensors import Action, Mask
-from actiondist.distributions._foreign import complete
-from actiondist.masks._flags import as_values, map_tensors, shape_of
-from actiondist.masks._limits import flags_in
+from actiondist._nested import parts_in
+from actiondist._stored import Stored
+from actiondist._types import Action, ActionLike, ArrayLike, Mask, ParsedMask
+from actiondist.heads._spec import HeadSpec, find_example, find_spec
+from actiondist.heads._spec import zero_params as zero_params
+from actiondist.masks._flags import as_values, shape_of
+from actiondist.masks._legal_indices import LegalIndices
+from actiondist.masks._parsed import LIMIT_KEYS, Limits, flags_in, has_parts
+from actiondist.masks._parsed import is_blank as is_blank
+
+if TYPE_CHECKING:
+    assignable_property = property
+else:
+
+    class assignable_property:
+        """A property that an instance may replace by assignment, as a head from before it existed may do."""
+
+        def __init__(self, getter: Callable[[object], object]) -> None:
+            self.getter = getter
+            self.__doc__ = getter.__doc__
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            return self.getter(instance)
 
 
-class Head(nn.Module, metaclass=StoredByName):
+class Head(Stored, nn.Module):
     """Turns a network's output into a distribution over actions, in two stages.
 
-    A head is `param_size`, `logits` and `distribution`. The other methods have defaults, which suit most heads.
+    A head is `param_size`, `logits` and `distribution`. The other members have defaults, which suit most heads.
+    Containers and adapters know a head by these public members alone.
 
     Attributes:
         param_size: How wide the network's output must be.
@@ -33,7 +53,11 @@ class Head(nn.Module, metaclass=StoredByName):
     param_size: int
     follows_paths = False
 
-    def forward(self, params: Tensor, mask: Mask = None) -> Any:
+    _derived = ("_found_spec", "_found_example")
+    _found_spec: HeadSpec | None = None
+    _found_example: Action | None = None
+
+    def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
         """Both stages. To change a head, override one of those: frameworks that store logits call them apart."""
         return self.distribution(self.logits(params, mask))
 
@@ -43,13 +67,27 @@ class Head(nn.Module, metaclass=StoredByName):
 
         They carry everything that depends on weights or on the state, in a layout that only this head
         needs to know. A mask of None allows every action.
+
+        Raises:
+            NoLegalAction: If a row is infeasible.
+            InvalidInput: If a row's input is faulty.
         """
 
     @abc.abstractmethod
-    def distribution(self, logits: Tensor) -> Any:
+    def distribution(self, logits: Tensor) -> Distribution:
         """The distribution that final logits describe. It uses no weights, so stored logits rebuild a policy."""
 
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
+    @assignable_property
+    def spec(self) -> HeadSpec:
+        """The head's description. By default it is found by trying the head, once.
+
+        To declare a field, override this property with `dataclasses.replace(super().spec, ...)`.
+        """
+        if self._found_spec is None:
+            self._found_spec = find_spec(self, knows_when_empty=overrides(self, Head, "is_empty"))
+        return self._found_spec
+
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
         """A mask that leaves only `action` legal in the rows `where`, and keeps the other rows.
 
         A forced row has log-probability, entropy, KL and gradient 0, so an on-policy learner
@@ -65,130 +103,100 @@ class Head(nn.Module, metaclass=StoredByName):
         """
         raise ValueError(f"{type(self).__name__} cannot be forced. Give it a method force(mask, action, where).")
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
+    def read_mask(self, mask: Mask, params: Tensor) -> ParsedMask:
         """The mask as tensors that start with the batch dimensions, in a form that `logits` takes.
 
-        By default a tensor's last dimension is its own, and so are any others that come after the batch's.
+        Reading the result again changes nothing. Its type says what it is: a tensor of flags, `LegalIndices`,
+        `Limits`, or a dict or tuple with a mask for each part.
+
+        By default a tensor's last dimension is its own, and so are any others that come after the batch's. A dict with
+        no keys but `legal`, `low`, `high` and `costs` is `Limits`, unless the action has parts of those names.
         """
-        if isinstance(mask, Mapping):
-            return {key: Head.read_mask(self, part, params) for key, part in mask.items()}
-        if isinstance(mask, tuple) and len(shape_of(mask)) > 1:
-            return tuple([Head.read_mask(self, part, params) for part in mask])
-        if mask is None or callable(mask):
-            return mask
-        values, batch = as_values(mask, params.device), params.shape[:-1]
-        own = values.shape[len(batch) :] if values.dim() > len(batch) else values.shape[-1:]
-        return values.expand(torch.broadcast_shapes(values.shape, batch + own))
+        parsed = _with_batch(mask, params)
+        has_limit_keys = isinstance(parsed, dict) and all([key in ("legal", *LIMIT_KEYS) for key in parsed])
+        if not has_limit_keys:
+            return parsed
+        entries: dict[Any, Any] = parts_in(parsed)
+        if self._found_example is None:  # not `spec.example`, since finding the spec reads masks
+            self._found_example = find_example(self)
+        if entries.keys() <= parts_in(self._found_example).keys():
+            return parsed
+        return Limits(entries)
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        """The rows in which nothing is legal, found without raising. By default, those whose mask is all zeros."""
-        banned = params.isneginf().all(-1)
-        return banned | is_blank(self.read_mask(mask, params), banned)
+        """The infeasible rows, found without raising. By default, those whose mask is all zeros.
+
+        A row with faulty input is invalid and not empty, so that it is never pruned in silence.
+        """
+        all_banned = params.isneginf().all(-1)
+        return all_banned | is_blank(self.read_mask(mask, params), all_banned)
+
+    def is_idle(self, params: Tensor, mask: Mask = None) -> Tensor:
+        """The rows in which the mask switches this head off, if it is an entity's head or an optional part.
+
+        By default, those whose flags are all zeros, unless the head has an action under that mask.
+        """
+        mask = self.read_mask(mask, params)
+        blank = is_blank(mask, params[..., 0])
+        # Zeros in all the flags of an action with parts say that it is off, though one part could do with them.
+        if has_parts(mask) and all([flags.dtype == torch.bool for flags in flags_in(mask)]):
+            return blank
+        return blank & self.is_empty(params, mask)
 
     def padding_logits(self, like: Tensor) -> Tensor:
         """Final logits `(width,)` of any valid policy, for rows that do not count. They have the dtype of `like`."""
         with torch.no_grad():
             return self.logits(like.new_zeros(1, self.param_size), None)[0]
 
+    def declare_mask(self, example: Mask) -> None:
+        """Tells the head the form of its masks, where their shape could be read in two ways. By default it is ignored.
+
+        Args:
+            example: One row's mask, without batch dimensions, that holds the highest values that may occur.
+        """
+
     def _overrides(self, base: type, *methods: str) -> bool:
-        """Whether a subclass or this instance has its own version of one of these methods of `base`."""
-        for name in methods:  # noqa: SIM110 (this runs on every step)
-            if name in self.__dict__ or getattr(type(self), name) is not getattr(base, name):
-                return True
-        return False
+        """TRANSITION."""
+        return overrides(self, base, *methods)
 
 
-def is_blank(mask: Mask, rows: Tensor) -> Tensor:
-    """Which rows of a mask from `read_mask` hold no flag that is set. `rows` is shaped like the batch."""
-    parts = flags_in(mask)
-    blank = torch.full_like(rows, len(parts) > 0, dtype=torch.bool)
-    for part in parts:
-        blank = blank & ~part.bool().unsqueeze(-1).flatten(rows.dim()).any(-1)
-    return blank
+def overrides(head: Head, base: type, *methods: str) -> bool:
+    """Whether a subclass or this instance has its own version of one of these methods of `base`."""
+    for name in methods:  # noqa: SIM110 (this runs on every step)
+        if name in head.__dict__ or getattr(type(head), name) is not getattr(base, name):
+            return True
+    return False
 
 
-def is_head(candidate: object) -> bool:
-    return not isinstance(candidate, type) and all(hasattr(candidate, name) for name in ("logits", "distribution"))
+def spec_of(head: Head) -> HeadSpec:
+    """`head.spec`, or the default if the head uses that name for something else."""
+    spec: object = head.spec
+    if isinstance(spec, HeadSpec):
+        return spec
+    default: HeadSpec = vars(Head)["spec"].__get__(head)
+    return default
 
 
-def as_head(candidate: Any) -> Head:
-    """A `Head` for anything that has the three things."""
-    if not is_head(candidate) or not hasattr(getattr(candidate, "param_size", None), "__index__"):
-        raise TypeError(f"A head must be an instance with param_size, logits and distribution, unlike {candidate!r}.")
-    if (
-        isinstance(candidate, Stored)
-        and getattr(getattr(candidate, "forward", None), "__module__", "").split(".")[0] not in PACKAGES
-    ):
-        warnings.warn(
-            f"{type(candidate).__name__} overrides forward, which CompositeHead and RLlib never call. Override logits "
-            "or distribution instead.",
-            stacklevel=3,
-        )
-    return candidate if isinstance(candidate, Head) else AdoptedHead(candidate)
+def _with_batch(mask: Mask, params: Tensor) -> ParsedMask:
+    """Expands each array in a mask to the batch, knowing nothing of its meaning."""
+    if mask is None or callable(mask):
+        return mask
+    if isinstance(mask, Mapping):
+        return {key: _with_batch(part, params) for key, part in mask.items()}
+    if isinstance(mask, LegalIndices):
+        return LegalIndices(_with_batch(mask.indices, params))
+    if isinstance(mask, tuple) and not _is_one_row(mask):
+        return tuple([_with_batch(part, params) for part in mask])
+
+    values = as_values(mask, params.device)
+    batch = params.shape[:-1]
+    row = values.shape[-1:]
+    if values.dim() > len(batch):
+        row = values.shape[len(batch) :]
+    return values.expand(torch.broadcast_shapes(values.shape, batch + row))
 
 
-def as_part(candidate: Any) -> Head:
-    """`as_head`, for a head within one that has closed forms."""
-    head = as_head(candidate)
-    if head.follows_paths:
-        raise ValueError(
-            f"{type(candidate).__name__} can be a part only of an AutoregressiveHead. Put the other parts in that too."
-        )
-    return head
-
-
-class AdoptedHead(Stored, Head):
-    """Gives the defaults to a head that does not inherit them."""
-
-    def __init__(self, head: Any) -> None:
-        super().__init__()
-        self.head, self.param_size = head, operator.index(head.param_size)
-        if not isinstance(head, nn.Module):  # whatever it learns must still be trained and saved
-            for name, value in getattr(head, "__dict__", {}).items():
-                if isinstance(value, (nn.Module, nn.Parameter)):
-                    setattr(self, f"its_{name}", value)
-        self.follows_paths = getattr(head, "follows_paths", False)
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"head": self.head}
-
-    def forward(self, params: Tensor, mask: Mask = None) -> Any:
-        return self.head(params, mask) if self.follows_paths else super().forward(params, mask)
-
-    def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
-        logits: Tensor = self.head.logits(params, mask)
-        return logits
-
-    def distribution(self, logits: Tensor) -> Any:
-        return self.head.distribution(logits)
-
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
-        return getattr(self.head, "force", super().force)(mask, action, where)
-
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
-        return getattr(self.head, "read_mask", super().read_mask)(mask, params)
-
-    def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        return getattr(self.head, "is_empty", super().is_empty)(params, mask)
-
-    def padding_logits(self, like: Tensor) -> Tensor:
-        return getattr(self.head, "padding_logits", super().padding_logits)(like)
-
-
-def zero_params(head: Head, *batch: int) -> Tensor:
-    """A network's output to try a head on, where its weights are and in their dtype."""
-    weight = next((w for w in (*head.parameters(), *head.buffers()) if w.is_floating_point()), None)
-    like = torch.empty(0, device="cpu") if weight is None else weight.detach()
-    return like.new_zeros(*batch, head.param_size)
-
-
-def example_action(head: Head) -> Action:
-    """One of a head's actions, on the CPU, and the same one each time."""
-    policy = complete(head.distribution(head.padding_logits(zero_params(head))))
-    try:
-        action = policy.mode
-    except NotImplementedError:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            action = policy.sample()
-    return map_tensors(lambda values: values.detach().cpu(), action)
+def _is_one_row(mask: tuple[Mask, ...]) -> bool:
+    """Whether a tuple holds numbers, and not a mask for each part."""
+    holds_masks = any([part is None or isinstance(part, (Mapping, LegalIndices)) for part in mask])
+    return not holds_masks and len(shape_of(mask)) <= 1

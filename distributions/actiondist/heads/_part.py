@@ -15,7 +15,8 @@ from actiondist._tensors import Action, constant
 from actiondist.distributions._actions import flatten, ranges_of, size_of
 from actiondist.distributions._composite import Composite, Condition
 from actiondist.distributions._foreign import complete
-from actiondist.heads._head import Head, example_action, zero_params
+from actiondist.heads._head import Head, zero_params
+from actiondist.heads._spec import find_example
 
 
 class Part:
@@ -32,7 +33,7 @@ class Part:
 
     def __init__(self, head: Head) -> None:
         logits = head.padding_logits(zero_params(head))
-        policy, self.width, self.example = complete(head.distribution(logits)), len(logits), example_action(head)
+        policy, self.width, self.example = complete(head.distribution(logits)), len(logits), find_example(head)
         self.ranges = _element_ranges(policy, self.example)
         is_choice = isinstance(self.example, Tensor) and not self.example.dim()
         self.values = self.ranges[0] if is_choice else None

@@ -11,22 +11,23 @@ import torch
 from torch import Tensor
 
 from actiondist._checks import name_row
-from actiondist._stored import Stored
 from actiondist._tensors import Action, Mask, as_scores, as_sizes, as_tensor, broadcast, can_check, is_eager
 from actiondist.distributions._actions import map_like
 from actiondist.distributions._per_entity import PerEntity
+from actiondist.heads._adopted import as_part, is_head
 from actiondist.heads._budget import LimitedHead
 from actiondist.heads._composite import CompositeHead
 from actiondist.heads._discrete import DiscreteHead
-from actiondist.heads._head import Head, as_part, example_action, is_head, zero_params
+from actiondist.heads._head import Head, zero_params
 from actiondist.heads._padding import check_rows, live_logits
+from actiondist.heads._spec import find_example
 from actiondist.masks._flags import as_flags, as_values, map_tensors
 from actiondist.masks._legal_indices import LegalIndices
 from actiondist.masks._limits import flags_in
 from actiondist.masks._tables import any_flag
 
 
-class PerEntityHead(Stored, Head):
+class PerEntityHead(Head):
     """The same head for each of `n` entities. Actions are `(..., n, *shape)`, where `shape` is the head's.
 
     The mask is `(..., n, width)`, `(..., height, length, width)` for a grid, or flat. An entity whose mask is all zeros
@@ -51,7 +52,7 @@ class PerEntityHead(Stored, Head):
         super().__init__()
         self.head, (self.n,) = as_part(head) if is_head(head) else CompositeHead(head), as_sizes([n], "[n]")
         self.param_size = self.n * self.head.param_size
-        self._width, self._example = len(self.head.padding_logits(zero_params(self.head))), example_action(self.head)
+        self._width, self._example = len(self.head.padding_logits(zero_params(self.head))), find_example(self.head)
         self._narrow = (1,) if isinstance(self.head, LimitedHead) and self.head.param_size != self.n else ()
 
     def _arguments(self) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from actiondist._checks import NoLegalAction, first_true, name_row
-from actiondist._stored import Stored
 from actiondist._tensors import Mask, as_scores, as_sizes, can_check
 from actiondist.distributions._masking import final_logits
 from actiondist.distributions._ranking import Ranking
@@ -18,7 +17,7 @@ from actiondist.heads._head import Head
 from actiondist.masks._forms import MaskForm
 
 
-class RankingHead(Stored, Head):
+class RankingHead(Head):
     """`k` distinct items of `n`, in order (Plackett-Luce). Actions are `(..., k)`, and the mask is a flag per item.
 
     The entropy has no closed form. It is estimated along one ranking, with the right mean and the right mean gradient.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from actiondist._nested import map_tensors as map_tensors  # TRANSITION
+from actiondist._nested import tensors_in as tensors_in  # TRANSITION
 from actiondist._tensors import Mask, Sizes, as_tensor, can_check, is_plain
 from actiondist.masks._legal_indices import LegalIndices
 
@@ -46,23 +48,6 @@ def shape_of(value: Any) -> tuple[int, ...]:
     if isinstance(value, (list, tuple)):
         return (len(value), *(shape_of(value[0]) if value else ()))
     return tuple(getattr(value, "shape", ()))
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Applies `function` to each tensor in nested dicts, tuples and lists, and keeps all else."""
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, part) for key, part in value.items()}
-    if isinstance(value, (tuple, list)):
-        return tuple([map_tensors(function, part) for part in value])
-    if isinstance(value, LegalIndices):
-        return LegalIndices(indices) if isinstance(indices := function(value.indices), Tensor) else indices
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor), value)
-    return found
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,44 @@
+"""What the author of a head may need, beside `Head` and `ActionDistribution`. Our own heads use the same."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from actiondist._tensors import as_scores, as_tensor, can_check
+from actiondist._types import Action, ActionLike, ArrayLike, Mask
+from actiondist.distributions._distribution import sum_along_path
+from actiondist.masks._forms import MaskForm
+from actiondist.masks._limits import read_bounds
+
+__all__ = [
+    "Action",
+    "ActionLike",
+    "ArrayLike",
+    "Mask",
+    "as_scores",
+    "as_tensor",
+    "can_check",
+    "read_bounds",
+    "read_flags",
+    "sum_along_path",
+]
+
+
+def read_flags(mask: Mask, n: int, params: Tensor) -> Tensor:
+    """Reads a mask with a flag for each of `n` items: zeros and ones of any dtype, or `LegalIndices`.
+
+    Args:
+        mask: Shaped `(..., n)`. It may lack batch dimensions.
+        n: The number of flags in a row.
+        params: The network's output `(..., param_size)`, for its batch shape and device.
+
+    Returns:
+        Bool flags `(..., n)` that have all the batch dimensions. They may be a view of `mask`.
+
+    Raises:
+        ValueError: If the shape does not fit, or a value is neither 0 nor 1.
+    """
+    flags = MaskForm("choice", (n,)).read(mask, params.shape[:-1], params.device)
+    batch = torch.broadcast_shapes(flags.shape[:-1], params.shape[:-1])
+    return flags.expand(*batch, n)
