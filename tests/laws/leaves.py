@@ -1,0 +1,243 @@
+"""The table of heads that the laws are tested on. A new head joins all the laws with one entry in `KINDS`.
+
+Each `scores` function is the manual's formula for one row, and uses nothing of the library.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from actiondist import (
+    BoundedHead,
+    BudgetHead,
+    CategoricalHead,
+    GaussianHead,
+    JointHead,
+    MultiCategoricalHead,
+    RankingHead,
+    SubsetHead,
+    UnimodalHead,
+)
+from tests.laws.oracle import Normal, log_sum_exp
+from tests.laws.user_heads import OnTorch, Sharpened
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """One small head, and what it means.
+
+    Attributes:
+        make: Builds the head.
+        sizes: The number of values of a single choice, or a tuple with that of each axis: None for a continuous one.
+        scores: `scores(params, mask)` maps each legal action, as a tuple, to its unnormalised log-probability.
+            A continuous axis holds a `Normal`.
+        draw_mask: `draw_mask(rng, draw_flags)` gives one row's mask, which may leave nothing legal. Each array in it
+            has one dimension.
+        is_uniform: Whether it has `on_empty="uniform"`.
+        is_estimated: Whether its entropy and KL are estimated along a path.
+        is_plain_torch: Whether its distribution is torch's own, with no `along` and no checks.
+        invalid_masks: Masks that are faulty, and not just infeasible.
+    """
+
+    name: str
+    make: Callable
+    param_size: int
+    sizes: int | tuple
+    scores: Callable
+    draw_mask: Callable
+    can_force: bool = True
+    is_uniform: bool = False
+    is_estimated: bool = False
+    is_plain_torch: bool = False
+    invalid_masks: tuple = ()
+
+    @property
+    def shape(self):
+        return np.shape(self.sizes)
+
+    @property
+    def is_continuous(self):
+        return np.ravel(self.sizes)[0] is None
+
+
+def flags(width):
+    return lambda rng, draw_flags: draw_flags(width)
+
+
+def subset_limits(rng, draw_flags):
+    return {"legal": draw_flags(3), "costs": rng.integers(1, 4, 3), "high": rng.integers(1, 5, 1)}
+
+
+def budget_limits(rng, draw_flags):
+    return {"legal": draw_flags(5) | draw_flags(5), "low": rng.integers(1, 3, 1), "high": rng.integers(1, 4, 1)}
+
+
+def box_limits(rng, draw_flags):
+    """Sixteenths, which float32 holds exactly. They are never equal, and sometimes out of order."""
+    return {"low": rng.integers(-8, 5, 2) / 8, "high": rng.integers(0, 16, 2) / 8 + 1 / 16}
+
+
+def choice_scores(params, mask):
+    return {(value,): score for value, score in enumerate(params) if mask is None or mask[value]}
+
+
+def axes_scores(nvec, params, mask, *, fills_empty_axes=False):
+    axes = []
+    for end, size in zip(itertools.accumulate(nvec), nvec, strict=True):
+        own = slice(end - size, end)
+        axes.append(choice_scores(params[own], None if mask is None else mask[own]))
+    if fills_empty_axes and any(axes):
+        axes = [axis or choice_scores([0.0] * size, None) for axis, size in zip(axes, nvec, strict=True)]
+    scores = {}
+    for picks in itertools.product(*[axis.items() for axis in axes]):
+        scores[tuple(value for (value,), _ in picks)] = sum(score for _, score in picks)
+    return scores
+
+
+def table_scores(params, mask):
+    return {divmod(index, 3): score for (index,), score in choice_scores(params, mask).items()}
+
+
+def sequential_scores(params, mask):
+    legal = table_scores([0.0] * 6, mask)
+    scores = {}
+    for first, second in legal:
+        log_total = log_sum_exp([params[2 + other] for start, other in legal if start == first])
+        scores[first, second] = params[first] + params[2 + second] - log_total
+    return scores
+
+
+def poisson_scores(params, mask):
+    rate = 3 / 2 * math.log2(1 + math.exp(params[0]))
+    temperature = 3 / 2 * math.exp(params[1])
+    return choice_scores([math.log(rate**k / math.factorial(k)) / temperature for k in range(3)], mask)
+
+
+def subset_scores(low, high, params, mask):
+    limits = {"legal": [True] * 3, "costs": [1] * 3, "high": [high]}
+    if isinstance(mask, dict):
+        limits.update(mask)
+    elif mask is not None:
+        limits["legal"] = mask
+    scores = {}
+    for bits in itertools.product((0, 1), repeat=3):
+        items = [i for i in range(3) if bits[i]]
+        fits = low <= sum(limits["costs"][i] for i in items) <= limits["high"][0]
+        if fits and all(limits["legal"][i] for i in items):
+            scores[bits] = sum(params[i] for i in items)
+    return scores
+
+
+def budget_scores(params, mask):
+    limits = mask or {"legal": None, "low": [1], "high": [3]}
+    scores = axes_scores((2, 3), params, limits["legal"])
+    return {action: score for action, score in scores.items() if limits["low"][0] <= sum(action) <= limits["high"][0]}
+
+
+def ranking_scores(params, mask):
+    items = [item for (item,) in choice_scores(params, mask)]
+    scores = {}
+    for first, second in itertools.permutations(items, 2):
+        log_rest = log_sum_exp([params[item] for item in items if item != first])
+        scores[first, second] = params[first] + params[second] - log_rest
+    return scores
+
+
+def bounded_scores(params, mask):
+    """For the box from -1 to 2, whose centre is 0.5 and whose half width is 1.5."""
+    limits = mask or {"low": [-1.0] * 2, "high": [2.0] * 2}
+    axes = [
+        Normal(0.5 + 1.5 * params[i], 1.5 * math.exp(params[2 + i]), limits["low"][i], limits["high"][i])
+        for i in range(2)
+    ]
+    if any(axis.low > axis.high for axis in axes):
+        return {}
+    return {tuple(axes): 0.0}
+
+
+def gaussian_scores(params, mask):
+    if mask is not None and not mask[0]:
+        return {}
+    return {(Normal(params[0], math.exp(params[1])),): 0.0}
+
+
+KINDS = [
+    Kind("categorical", partial(CategoricalHead, 3), 3, 3, choice_scores, flags(3)),
+    Kind(
+        "uniform_categorical",
+        partial(CategoricalHead, 2, on_empty="uniform"),
+        param_size=2,
+        sizes=2,
+        scores=choice_scores,
+        draw_mask=flags(2),
+        is_uniform=True,
+    ),
+    Kind("multi", partial(MultiCategoricalHead, (2, 3)), 5, (2, 3), partial(axes_scores, (2, 3)), flags(5)),
+    Kind(
+        "uniform_multi",
+        partial(MultiCategoricalHead, (2, 2), on_empty="uniform"),
+        param_size=4,
+        sizes=(2, 2),
+        scores=partial(axes_scores, (2, 2), fills_empty_axes=True),
+        draw_mask=lambda rng, draw_flags: draw_flags(4) & draw_flags(4),
+        is_uniform=True,
+    ),
+    Kind("joint", partial(JointHead, (2, 3)), 6, (2, 3), table_scores, flags(6)),
+    Kind("sequential", partial(JointHead, (2, 3), factorization="sequential"), 5, (2, 3), sequential_scores, flags(6)),
+    Kind("unimodal", partial(UnimodalHead, 3), 2, 3, poisson_scores, flags(3)),
+    Kind("subset", partial(SubsetHead, 3, 2), 3, (2, 2, 2), partial(subset_scores, 2, 2), flags(3)),
+    Kind(
+        "knapsack",
+        partial(SubsetHead, 3, (0, 4)),
+        param_size=3,
+        sizes=(2, 2, 2),
+        scores=partial(subset_scores, 0, 4),
+        draw_mask=subset_limits,
+        invalid_masks=({"high": [5]},),
+    ),
+    Kind(
+        "uniform_knapsack",
+        partial(SubsetHead, 3, (2, 4), on_empty="uniform"),
+        param_size=3,
+        sizes=(2, 2, 2),
+        scores=partial(subset_scores, 2, 4),
+        draw_mask=lambda rng, draw_flags: subset_limits(rng, draw_flags) | {"high": rng.integers(2, 5, 1)},
+        is_uniform=True,
+        invalid_masks=({"high": [5]},),
+    ),
+    Kind(
+        "budget",
+        partial(BudgetHead, (2, 3), (1, 3)),
+        param_size=5,
+        sizes=(2, 3),
+        scores=budget_scores,
+        draw_mask=budget_limits,
+        invalid_masks=({"high": [4]}, {"low": [0]}, {"high": [math.nan]}),
+    ),
+    Kind(
+        "ranking",
+        partial(RankingHead, 3, 2),
+        param_size=3,
+        sizes=(3, 3),
+        scores=ranking_scores,
+        draw_mask=flags(3),
+        can_force=False,
+        is_estimated=True,
+    ),
+    Kind(
+        "bounded",
+        partial(BoundedHead, [-1.0, -1.0], [2.0, 2.0]),
+        param_size=4,
+        sizes=(None, None),
+        scores=bounded_scores,
+        draw_mask=box_limits,
+        invalid_masks=({"high": [1.0, 2.001]}, {"low": [math.nan, 0.0]}, {"high": [math.inf, 1.0]}),
+    ),
+    Kind("gaussian", partial(GaussianHead, 1), 2, (None,), gaussian_scores, flags(1), can_force=False),
+    Kind("own", partial(Sharpened, 3), 3, 3, lambda params, mask: choice_scores(2 * params, mask), flags(3)),
+    Kind("own_on_torch", partial(OnTorch, 2), 2, 2, choice_scores, flags(2), can_force=False, is_plain_torch=True),
+]
