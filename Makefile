@@ -4,23 +4,31 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
+# Nothing is compiled to bytecode at install, because most of the installed modules are never imported. So Python
+# must be free to cache the rest, or every new process would compile torch and Ray again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Keeps Ray on the loopback address. Unless it finds that file in the home folder, it asks cloud metadata
 # services where it runs. tests/conftest.py does the same for the tests.
 RAY_HOME := $(abspath $(VENV))/ray-home
 LOCAL_RAY := HOME=$(RAY_HOME) RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: demo test quick lint docs examples bench study limit-study tox
+.PHONY: demo test pytest quick lint docs examples bench study limit-study tox
 
 demo: $(VENV)/examples.installed
 	$(LOCAL_RAY) $(BIN)/python examples/job_shop/train.py $(ARGS)
 
-test: lint docs
+# Lint and then the manual run beside the tests, since neither can use a second core.
+test: $(VENV)/dev.installed
+	$(MAKE) --no-print-directory --jobs 2 pytest lint docs
+
+pytest: $(VENV)/dev.installed
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
 
 # The core and the Gymnasium adapter, which need no Ray.
 quick: $(VENV)/dev.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/core tests/gym $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" tests/core tests/gym $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -51,8 +59,12 @@ tox: $(VENV)/dev.installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# uv is many times faster than pip, but does not read pip's configuration. So pip installs torch, in case that
+# points to a CPU build, and pip takes over if uv fails, as it does where only a private index can be reached.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --cache-dir $(VENV)/uv-cache "$(TORCH)" --editable ".[$*]" \
+		|| $(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
 	mkdir -p $(RAY_HOME)
 	echo "provider: {type: local}" > $(RAY_HOME)/ray_bootstrap_config.yaml
 	touch $@
