@@ -67,6 +67,8 @@ def _total(values: Iterable[Tensor]) -> Tensor:
 class DiscreteDistribution(ActionDistribution):
     """A softmax for each of `sizes`, over slots that the subclasses give a meaning."""
 
+    _derived = ("_sizes", "_layout", "_blocks", "_drawn")
+
     nvec: Sizes
     _is_joint = False
     _sizes: Sizes

@@ -74,7 +74,15 @@ def _carefully(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEm
         check_logits(logits, sizes)
         if on_empty == "raise":
             check_not_empty(empty)
-    return logits.masked_fill(empty if len(sizes) == 1 else empty[..., slots(sizes, logits)[0]], 0.0)
+    return logits.masked_fill(per_slot(empty, sizes), 0.0)
+
+
+def per_slot(per_axis: Tensor, sizes: Sizes) -> Tensor:
+    """Repeats a value per axis, `(..., axes)`, so that it broadcasts against a flat row `(..., sum(sizes))`."""
+    if len(sizes) == 1:
+        return per_axis
+    axis_of_slot, _ = slots(sizes, per_axis)
+    return per_axis[..., axis_of_slot]
 
 
 def axis_maxima(logits: Tensor, sizes: Sizes) -> Tensor:

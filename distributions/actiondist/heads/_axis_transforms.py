@@ -70,7 +70,7 @@ def _has_row_per_axis(chain: list[Transform], axes: int) -> bool:
 class AxisTransforms(Stored, nn.Module):
     """Runs a chain of transforms on each axis. Axes of one size with one chain go through it together."""
 
-    _per_axis: list[bool]  # whether a group's axes stay where they are, and do not go first
+    _derived = ("_per_axis",)
 
     def __init__(self, transforms: Transforms, sizes: Sizes) -> None:
         super().__init__()

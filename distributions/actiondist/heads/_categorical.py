@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actiondist._tensors import Mask, OnEmpty, Sizes, as_sizes, constant
-from actiondist.distributions._categorical import MaskedCategorical, MultiCategorical
+from actiondist._tensors import as_sizes, constant
+from actiondist._types import OnEmpty, Sizes
+from actiondist.distributions._categorical import DiscreteDistribution, MaskedCategorical, MultiCategorical
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.masks._forms import MaskForm
+from actiondist.masks._legal_indices import LegalIndices
 
 
 class IndependentHead(DiscreteHead):
@@ -31,12 +33,12 @@ class IndependentHead(DiscreteHead):
         form = MaskForm("choice" if scalar else "axes", nvec)
         super().__init__(form, param_size, AxisTransforms(transforms, nvec), on_empty, validate_args)
 
-    def _distribution(self, logits: Tensor, mask: Mask) -> MaskedCategorical | MultiCategorical:
+    def _distribution(self, scores: Tensor, mask: Tensor | LegalIndices | None) -> DiscreteDistribution:
         if self._scalar:
-            return MaskedCategorical(logits, mask, on_empty=self._on_empty, validate_args=self._validate)
-        return MultiCategorical(logits, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)
+            return MaskedCategorical(scores, mask, on_empty=self._on_empty, validate_args=self._validate)
+        return MultiCategorical(scores, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)
 
-    def _only(self, action: Tensor) -> Tensor:
+    def _flags_of(self, action: Tensor) -> Tensor:
         starts = constant((0, *itertools.accumulate(self.nvec[:-1])), action)
         nothing = torch.zeros(*action.shape[:-1], sum(self.nvec), dtype=torch.bool, device=action.device)
         return nothing.scatter(-1, action + starts, True)

@@ -9,12 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from actiondist._tensors import Mask, OnEmpty, Sizes, as_sizes
+from actiondist._tensors import as_sizes
+from actiondist._types import OnEmpty, Sizes
 from actiondist.distributions._categorical import JointCategorical, ravel
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms, as_transforms, needs_axes
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._factors import additive, sequential
 from actiondist.masks._forms import MaskForm
+from actiondist.masks._legal_indices import LegalIndices
 
 Factorization = Literal["table", "additive", "sequential"]
 
@@ -22,7 +24,9 @@ MAX_TUPLES = 2**26  # 256 MiB of float32 logits for each row of a batch
 
 
 def check_table_size(sizes: Sizes) -> int:
-    if (tuples := math.prod(sizes)) > MAX_TUPLES:
+    """The number of tuples, unless that is too many to hold a logit for each."""
+    tuples = math.prod(sizes)
+    if tuples > MAX_TUPLES:
         raise ValueError(
             f"These axes make more tuples than the limit of {MAX_TUPLES:,}, and a joint head holds a "
             "logit for each. Use AutoregressiveHead, which costs the sum of the axes, or MultiCategoricalHead if they "
@@ -61,18 +65,21 @@ class JointHead(DiscreteHead):
         on_empty: OnEmpty = "raise",
         validate_args: bool | None = None,
     ) -> None:
-        sizes, transforms = as_sizes(nvec), as_transforms(transforms)
+        sizes = as_sizes(nvec)
+        transforms = as_transforms(transforms)
         tuples = check_table_size(sizes)
         if factorization not in ("table", "additive", "sequential"):
             raise ValueError(f"factorization must be 'table', 'additive' or 'sequential', not {factorization!r}.")
-        scored = (tuples,) if factorization == "table" else sizes
-        if scored != sizes and needs_axes(transforms):
+        scored_axes = sizes  # the axes of the network's output, on which the transforms act
+        if factorization == "table":
+            scored_axes = (tuples,)
+        if scored_axes != sizes and needs_axes(transforms):
             raise ValueError(
                 "A table has one score per tuple, so it has no axis for Ordinal or for per-axis transforms "
                 "to act on. Pass factorization='additive' or 'sequential'."
             )
         form = MaskForm("tuples", sizes)
-        super().__init__(form, sum(scored), AxisTransforms(transforms, scored), on_empty, validate_args)
+        super().__init__(form, sum(scored_axes), AxisTransforms(transforms, scored_axes), on_empty, validate_args)
         self.factorization = factorization
 
     def _arguments(self) -> dict[str, Any]:
@@ -81,17 +88,19 @@ class JointHead(DiscreteHead):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, factorization={self.factorization!r}"
 
-    def _distribution(self, logits: Tensor, mask: Mask) -> JointCategorical:
-        return JointCategorical(logits, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)
+    def _distribution(self, scores: Tensor, mask: Tensor | LegalIndices | None) -> JointCategorical:
+        return JointCategorical(scores, self.nvec, mask, on_empty=self._on_empty, validate_args=self._validate)
 
-    def _only(self, action: Tensor) -> Tensor:
+    def _flags_of(self, action: Tensor) -> Tensor:
         return torch.arange(self._sizes[0], device=action.device) == ravel(action, self.nvec).unsqueeze(-1)
 
     def _takes_indices(self) -> bool:
         return self.factorization == "table" and super()._takes_indices()
 
-    def _scores(self, params: Tensor, mask: Tensor | None) -> Tensor:
-        scores = super()._scores(params, mask)
+    def _scores(self, params: Tensor, flags: Tensor | None) -> Tensor:
+        scores = super()._scores(params, flags)
         if self.factorization == "additive":
             return additive(scores, self.nvec)
-        return sequential(scores, self.nvec, mask) if self.factorization == "sequential" else scores
+        if self.factorization == "sequential":
+            return sequential(scores, self.nvec, flags)
+        return scores

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actiondist._tensors import OnEmpty, as_sizes, constant
+from actiondist._tensors import as_sizes, constant
+from actiondist._types import OnEmpty
 from actiondist.distributions._layout import slots
 from actiondist.heads._categorical import IndependentHead
 from actiondist.heads._transforms import Ordinal
@@ -47,17 +48,23 @@ class UnimodalHead(IndependentHead):
         nvec = self.nvec[0] if self._scalar else self.nvec
         return {"nvec": nvec, "on_empty": self._on_empty, "validate_args": self._validate}
 
-    def _scores(self, params: Tensor, mask: Tensor | None) -> Tensor:
-        # Keep NaN and inf out of the gradient, yet let them show in the result, where a mask may hide them.
-        pairs = params.clone().unflatten(-1, (2, len(self.nvec)))
-        fault = (pairs.detach() * 0).sum(-2)
+    def _scores(self, params: Tensor, flags: Tensor | None) -> Tensor:
+        """Bin `k` has a logit that exceeds the one before by `log(rate / k) / temperature`.
+
+        `Ordinal` sums these steps. They fall with `k`, so the sum has one peak even after rounding.
+        """
+        pairs = torch.unflatten(params.clone(), -1, (2, len(self.nvec)))
+        # NaN and inf are kept out of the gradient, yet show in the result as NaN, where a mask may hide them.
+        nan_if_faulty = (pairs.detach() * 0).sum(-2)
         a, b = pairs.nan_to_num(0.0).clamp(-_LIMIT, _LIMIT).unbind(-2)
-        per_axis = torch.stack([a.exp().log1p().log(), (-b).exp(), fault], -2)
-        axis, rank = slots(self.nvec, params)
-        index = axis.expand(*per_axis.shape[:-1], -1)
-        log_rate, sharpness, fault = per_axis.gather(-1, index).unbind(-2)
-        half = constant(self.nvec, params, params.dtype)[axis] / 2
-        # Each bin's logit exceeds the last by log(rate / k) / temperature. That falls with k, so the
-        # running sum has one peak even after rounding.
-        steps = (log_rate + (half / math.log(2) / rank.clamp_min(1).to(params)).log()) * (sharpness / half)
-        return super()._scores(steps, mask) + fault
+        log_softplus_a = a.exp().log1p().log()
+        per_axis = torch.stack([log_softplus_a, (-b).exp(), nan_if_faulty], -2)
+
+        # From here on, there is a value for each bin.
+        axis, k = slots(self.nvec, params)
+        per_bin = per_axis.gather(-1, axis.expand(*per_axis.shape[:-1], -1))
+        log_softplus_a, exp_minus_b, nan_if_faulty = per_bin.unbind(-2)
+        half_n = constant(self.nvec, params, params.dtype)[axis] / 2
+        log_rate_over_k = log_softplus_a + (half_n / math.log(2) / k.clamp_min(1).to(params)).log()
+        inverse_temperature = exp_minus_b / half_n
+        return super()._scores(log_rate_over_k * inverse_temperature, flags) + nan_if_faulty

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actiondist._checks import FaultyIndices, first_true, name_row
+from actiondist._errors import InvalidInput, first_true
 from actiondist._stored import Stored
 from actiondist._tensors import as_tensor, broadcast, can_check, is_plain
+
+PADDING = -1
 
 
 class LegalIndices(Stored):
@@ -50,12 +52,7 @@ class LegalIndices(Stored):
 
     def _slots(self, n: int, batch: Sequence[int], device: torch.device | None, check: bool) -> tuple[Tensor, bool]:
         """A copy with each row in rising order, so the padding comes first; and whether it surely has none."""
-        given = as_tensor(self.indices, device)
-        if given.shape[:-1] != batch and (given.dim() > len(batch) + 1 or broadcast(given.shape[:-1], batch) is None):
-            raise ValueError(
-                f"LegalIndices of shape {tuple(given.shape)} do not fit a batch of {tuple(batch)}: they must be shaped "
-                "(..., k). Number tuples with np.ravel_multi_index, and expand logits that have no batch."
-            )
+        given = indices_for(self, batch, device)
         if not given.shape[-1]:
             return torch.full((*given.shape[:-1], 1), -1, device=given.device), False
         whole = given if given.dtype == torch.long else given.long()
@@ -71,22 +68,65 @@ class LegalIndices(Stored):
         slots = whole.sort(-1).values
         if not (check and can_check(given)):
             return slots.clamp(-1, n - 1), False
-        outside = (whole < (-1 if given.dtype.is_signed else 0)) | (whole >= n)
-        outside = outside | (whole != given) if given.is_floating_point() else outside
-        twice = (slots[..., 1:] == slots[..., :-1]) & (slots[..., 1:] >= 0)
-        if outside.any() | twice.any():
-            _refuse(given if given.is_floating_point() else whole, outside, f"is not from 0 to {n - 1}")
-            _refuse(slots, twice, "comes twice")
+        _check_indices(given, slots, n)
         return slots, False
 
 
-def _refuse(values: Tensor, faults: Tensor, cause: str) -> None:
-    if faults.any():
-        *row, _ = where = first_true(faults)
-        raise FaultyIndices(
-            f"The legal index {values[tuple(where)].item()} in {name_row(row)} {cause}. Pad with -1, and keep the "
-            "indices out of any observation filter."
+def indices_for(mask: LegalIndices, batch: Sequence[int], device: torch.device | None) -> Tensor:
+    """The indices `(..., k)` on this device. It checks that their shape fits the batch, and not their values."""
+    indices = as_tensor(mask.indices, device)
+    if indices.shape[:-1] == batch:
+        return indices
+    has_extra_dims = indices.dim() > len(batch) + 1
+    if has_extra_dims or broadcast(indices.shape[:-1], batch) is None:
+        raise ValueError(
+            f"LegalIndices of shape {tuple(indices.shape)} do not fit a batch of {tuple(batch)}: they must be shaped "
+            "(..., k). Number tuples with np.ravel_multi_index, and expand logits that have no batch."
         )
+    return indices
+
+
+def faulty_rows(indices: Tensor, n: int) -> Tensor:
+    """The rows of indices `(..., k)` in which one is out of range for `n` actions, or comes twice."""
+    slots = indices.long().sort(-1).values
+    return _is_outside(indices, n).any(-1) | _is_repeat(slots).any(-1)
+
+
+def _is_outside(indices: Tensor, n: int) -> Tensor:
+    whole = indices.long()
+    lowest = PADDING if indices.dtype.is_signed else 0  # the largest uint64 would read as -1
+    is_outside = (whole < lowest) | (whole >= n)
+    if indices.is_floating_point():
+        return is_outside | (whole != indices)
+    return is_outside
+
+
+def _is_repeat(slots: Tensor) -> Tensor:
+    """For sorted slots `(..., k)`, whether each is the same action as the next, `(..., k - 1)`."""
+    return (slots[..., 1:] == slots[..., :-1]) & (slots[..., 1:] != PADDING)
+
+
+def _check_indices(indices: Tensor, slots: Tensor, n: int) -> None:
+    """Refuses faulty indices. `slots` are the same, sorted."""
+    is_outside = _is_outside(indices, n)
+    is_repeat = _is_repeat(slots)
+    is_faulty = is_outside.any(-1) | is_repeat.any(-1)
+    if not is_faulty.any():
+        return
+
+    row = tuple(first_true(is_faulty))
+    if is_outside[row].any():
+        values = indices if indices.is_floating_point() else indices.long()
+        index = values[row][is_outside[row]][0]
+        cause = f"is not from 0 to {n - 1}"
+    else:
+        index = slots[row][1:][is_repeat[row]][0]
+        cause = "comes twice"
+    raise InvalidInput(
+        f"The legal index {index.item()} in {{row}} {cause}. Pad with -1, and keep the indices out of any observation "
+        "filter.",
+        rows=is_faulty,
+    )
 
 
 def spread(values: Tensor, slots: Tensor, n: int, fill: float) -> Tensor:
