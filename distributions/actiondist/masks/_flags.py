@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from actiondist._nested import map_tensors as map_tensors  # TRANSITION
 from actiondist._nested import tensors_in as tensors_in  # TRANSITION
-from actiondist._tensors import Mask, Sizes, as_tensor, can_check, is_plain
+from actiondist._tensors import as_tensor, can_check, is_plain
+from actiondist._types import Mask, Shape, Sizes
 from actiondist.masks._legal_indices import LegalIndices
 
 
 def as_values(mask: Mask, device: torch.device | None = None, name: str = "mask") -> Tensor:
+    """The mask as one tensor of any shape and dtype. Errors call it `name`."""
     if isinstance(mask, LegalIndices):
         raise ValueError("LegalIndices list one choice's actions in each row. For a table or this head, pass flags.")
     try:
@@ -27,27 +28,38 @@ def as_values(mask: Mask, device: torch.device | None = None, name: str = "mask"
 
 
 def as_flags(mask: Mask, device: torch.device | None = None, check: bool = True, name: str = "mask") -> Tensor:
-    """A bool tensor of any shape."""
+    """The mask as a bool tensor of the same shape. With `check`, a value other than 0 and 1 is an error."""
     values = as_values(mask, device, name)
     if values.dtype == torch.bool:
         return values
-    if values.dtype in (torch.int8, torch.uint8) and is_plain(values) and values.numpy().view("u1").max(initial=0) < 2:
-        return values.view(torch.bool)  # as most environments give them
+    if _holds_bool_bytes(values):
+        return values.view(torch.bool)
     flags = values.bool()
     if check and can_check(values) and not torch.equal(flags.to(values.dtype), values):
+        stray = values[flags != values][0].item()
         raise ValueError(
-            f"The {name} may hold only 0 and 1, but it holds {values[flags != values][0].item()}. The usual "
+            f"The {name} may hold only 0 and 1, but it holds {stray}. The usual "
             "cause is an observation filter or normalisation that also changed the mask: exclude the mask "
             "from it. For a list of legal indices, use LegalIndices or mask_from_indices()."
         )
     return flags
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def _holds_bool_bytes(values: Tensor) -> bool:
+    """Whether these are bytes of 0 and 1, as most environments give. Such a mask needs no copy."""
+    if values.dtype not in (torch.int8, torch.uint8) or not is_plain(values):
+        return False
+    unsigned = values.numpy().view("u1")  # so that a negative value is a large one
+    return bool(unsigned.max(initial=0) <= 1)
+
+
+def shape_of(value: object) -> Shape:
     """The shape that nested sequences would have as an array, going by their first items."""
-    if isinstance(value, (list, tuple)):
-        return (len(value), *(shape_of(value[0]) if value else ()))
-    return tuple(getattr(value, "shape", ()))
+    if not isinstance(value, (list, tuple)):
+        return tuple(getattr(value, "shape", ()))
+    if not value:
+        return (0,)
+    return (len(value), *shape_of(value[0]))
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:
@@ -57,7 +69,7 @@ def join(parts: Sequence[Tensor]) -> Tensor:
 
 
 def over_tuples(per_axis: Tensor, sizes: Sizes, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """From a value per slot of each axis to one per tuple, in row-major order.
+    """From a value per slot, `(..., sum(sizes))`, to one per tuple, `(..., prod(sizes))` in row-major order.
 
     Each step at least doubles the table, so the loop is short and costs less than twice its last step.
     """

@@ -19,16 +19,16 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from actiondist._tensors import Mask, Sizes, brief, broadcast, can_check
+from actiondist._tensors import brief, broadcast, can_check
+from actiondist._types import Mask, Shape, Sizes
 from actiondist.masks._flags import as_flags, as_values, join, over_tuples, shape_of
 from actiondist.masks._legal_indices import LegalIndices, spread
 
-Shape = tuple[int, ...]
 # How to read a mask with one entry per bit. "may_be_set": 0 forces the bit off and 1 leaves it free.
 # "gymnasium": 0 forces it off, 1 forces it on and 2 leaves it free.
 Bits = Literal["may_be_set", "gymnasium"]
@@ -237,8 +237,7 @@ class MaskForm(NamedTuple):
         """The mask of each axis, or None if the sequence stands for an array."""
         axes = mask
         if len(self.grid) > 1 and _nests_like(mask, self.grid):  # as Gymnasium's sample() takes them
-            for _ in self.grid[1:]:
-                axes = [part for row in axes for part in row]
+            axes = _unnest(mask, levels=len(self.grid) - 1)
         if len(axes) != len(self.sizes):
             return None
 
@@ -412,3 +411,11 @@ def _nests_like(mask: Mask, grid: Shape) -> bool:
     if not isinstance(mask, (tuple, list)) or len(mask) != grid[0]:
         return False
     return _nests_like(mask[0], grid[1:])
+
+
+def _unnest(nested: Sequence[Mask], levels: int) -> Sequence[Mask]:
+    """Flattens the outer levels of nested sequences, in row-major order."""
+    for _ in range(levels):
+        rows = cast(Sequence[Sequence[Mask]], nested)
+        nested = [item for row in rows for item in row]
+    return nested

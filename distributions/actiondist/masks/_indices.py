@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence, Set
+from typing import Any, TypeAlias, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._tensors import Sizes, as_sizes, as_tensor
+from actiondist._tensors import as_sizes, as_tensor
+from actiondist._types import Sizes
 from actiondist.masks._flags import shape_of
 
+# Actions, which are numbers or tuples of numbers, or nested collections of them.
+Indices: TypeAlias = "Tensor | NDArray[Any] | Collection[int | np.integer[Any] | Indices]"
 
-def mask_from_indices(indices: Any, n: int | Sequence[int]) -> Tensor:
+
+def mask_from_indices(indices: Indices, n: int | Sequence[int]) -> Tensor:
     """Builds a bool mask from lists of legal actions, which may differ in length.
 
     Args:
@@ -26,15 +32,19 @@ def mask_from_indices(indices: Any, n: int | Sequence[int]) -> Tensor:
         >>> mask_from_indices([(0, 1), (1, 2)], (2, 3)).int().tolist()
         [[0, 1, 0], [0, 0, 1]]
     """
-    action_dims = min(len(shape_of(n)), 1)  # a tuple has one dimension, and a number none
-    sizes = as_sizes(n if action_dims else [n], "n")
-    indices = _as_sequence(indices)
-    if not shape_of(indices):
+    if shape_of(n):
+        sizes = as_sizes(n, "n")
+        action_dims = 1  # an action is a tuple
+    else:
+        sizes = as_sizes([n], "n")
+        action_dims = 0
+    items = _as_sequence(indices)
+    if not shape_of(items):
         raise ValueError(f"indices must be a list of legal actions, not {indices!r}.")
-    if _is_batch(indices, action_dims):
-        return torch.stack([mask_from_indices(row, n) for row in indices])
+    if _is_batch(items, action_dims):
+        return torch.stack([mask_from_indices(row, n) for row in items])
 
-    legal = as_tensor(indices)
+    legal = as_tensor(items)
     mask = torch.zeros(sizes, dtype=torch.bool, device=legal.device)
     if len(legal) == 0:
         return mask
@@ -42,7 +52,7 @@ def mask_from_indices(indices: Any, n: int | Sequence[int]) -> Tensor:
         legal = legal.unsqueeze(-1)
     holds_integers = legal.dtype != torch.bool and not legal.is_floating_point()
     if not holds_integers or legal.shape[-1] != len(sizes):
-        raise ValueError(f"Each legal action must be {len(sizes)} integer(s), unlike {indices[0]!r}.")
+        raise ValueError(f"Each legal action must be {len(sizes)} integer(s), unlike {items[0]!r}.")
     is_outside = _is_outside(legal, sizes)
     if is_outside.any():
         raise ValueError(f"The legal index {legal[is_outside][0].tolist()} is out of range for n={n}.")
@@ -50,13 +60,14 @@ def mask_from_indices(indices: Any, n: int | Sequence[int]) -> Tensor:
     return mask
 
 
-def _as_sequence(indices: Any) -> Any:
-    if isinstance(indices, (set, frozenset, range)):
-        return list(indices)
-    return indices
+def _as_sequence(indices: Indices) -> Sequence[Indices]:
+    """Sets and ranges as lists. Arrays can be indexed already."""
+    if isinstance(indices, (Set, range)):
+        indices = list(indices)
+    return cast(Sequence[Indices], indices)
 
 
-def _is_batch(indices: Any, action_dims: int) -> bool:
+def _is_batch(indices: Sequence[Indices], action_dims: int) -> bool:
     """Whether the items are lists of actions, and not actions."""
     items = indices
     if hasattr(indices, "shape"):  # all items of an array are alike

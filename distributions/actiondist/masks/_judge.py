@@ -15,20 +15,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._checks import NoLegalAction, check_actions, check_not_empty
-from actiondist._tensors import Action, Mask
-from actiondist.masks._flags import as_flags
-from actiondist.masks._forms import MaskForm, Shape
+from actiondist._checks import check_actions, check_not_empty
+from actiondist._errors import InvalidInput, NoLegalAction
+from actiondist._types import ActionLike, Mask, Shape
+from actiondist.masks._flags import as_flags, shape_of
+from actiondist.masks._forms import MaskForm
 from actiondist.masks._limits import read_bounds, read_totals
 
 _CPU = torch.device("cpu")
 
 
-class IllegalAction(ValueError):
+class IllegalAction(InvalidInput):
     """The mask is sound, and it forbids the action."""
 
     @classmethod
-    def of(cls, action: Action, reason: str = "") -> IllegalAction:
+    def of(cls, action: ActionLike, reason: str = "") -> IllegalAction:
         return cls(f"The action {np.asarray(action).tolist()} is illegal{reason}.")
 
 
@@ -46,7 +47,7 @@ class DiscreteJudge:
         self._sizes = np.array(form.sizes)
         self._offsets = np.cumsum([0, *form.softmaxes()[:-1]])  # of each softmax within the flat flags
 
-    def check(self, mask: Mask, action: Action | None = None, allow_empty: bool = False) -> None:
+    def check(self, mask: Mask, action: ActionLike = None, allow_empty: bool = False) -> None:
         """Raises `NoLegalAction` if the mask is empty, and `IllegalAction` if it forbids the action.
 
         Args:
@@ -71,10 +72,10 @@ class DiscreteJudge:
             return np.ones(sum(self._form.softmaxes()), bool)
         flags = self._form.read(mask, (), _CPU)
         if flags.dim() != 1:
-            raise ValueError(f"A mask of shape {np.shape(mask)} does not fit one action.")
+            raise ValueError(f"A mask of shape {shape_of(mask)} does not fit one action.")
         return flags.numpy()
 
-    def _check_flags(self, flags: NDArray[np.bool_], action: Action | None, allow_empty: bool) -> None:
+    def _check_flags(self, flags: NDArray[np.bool_], action: ActionLike, allow_empty: bool) -> None:
         if action is None:
             is_legal = np.zeros(len(self._offsets), bool)
         else:
@@ -92,14 +93,14 @@ class DiscreteJudge:
             raise IllegalAction.of(action)
         raise IllegalAction.of(action, f" on axis {is_accepted.argmin()}")
 
-    def _total_cost(self, costs: Tensor | None, action: Action) -> NDArray[Any]:
+    def _total_cost(self, costs: Tensor | None, action: ActionLike) -> NDArray[Any]:
         """The sum over the axes of the chosen slot's cost. By default, slot `k` costs `k`."""
         slots = self._slots(action)
         if costs is None:
             return np.asarray(slots.sum())
         return np.asarray(costs.numpy()[self._offsets + slots].sum())
 
-    def _slots(self, action: Action) -> NDArray[np.intp]:
+    def _slots(self, action: ActionLike) -> NDArray[np.intp]:
         """The slot that the action takes in each softmax."""
         values = np.asarray(action)
         if values.size != len(self._sizes):
@@ -120,7 +121,7 @@ class ContinuousJudge:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
 
-    def check(self, mask: Mask, action: Action | None = None, allow_empty: bool = False) -> None:
+    def check(self, mask: Mask, action: ActionLike = None, allow_empty: bool = False) -> None:
         """As `DiscreteJudge.check`. There are no axes to be idle, so `allow_empty` has no effect."""
         if mask is None:
             return
