@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,16 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from actiondist._tensors import as_tensor
-from actiondist_gym._spaces import Grid, Observation, leaves_of, parts_of
+from actiondist.authoring import as_tensor
+from actiondist_gym._spaces import Grid, leaves_of, parts_of
+from actiondist_gym._types import Observation
 
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
 
 
-def feature_keys_of(space: Space[Any], mask_key: str | None, wanted: Sequence[Any] | None) -> list[Any] | None:
+def feature_keys_of(
+    space: Space[Any], mask_key: str | None, wanted: Sequence[Hashable] | None
+) -> list[Hashable] | None:
     """The keys of the features, in the order of the space; None if the observation has no keys.
 
     By default they are all keys but the mask's. An observation that holds only a mask has that as its feature.
@@ -74,10 +77,10 @@ class Features:
         space: The space of one row of the result.
     """
 
-    def __init__(self, observation_space: Space[Any], keys: Sequence[Any] | None) -> None:
+    def __init__(self, observation_space: Space[Any], keys: Sequence[Hashable] | None) -> None:
         leaves = leaves_of(observation_space)
-        chosen = {path: leaf for key in keys or () for path, leaf in leaves.items() if path[0] == key}
-        leaves = chosen or leaves
+        if keys:
+            leaves = {path: leaf for key in keys for path, leaf in leaves.items() if path[0] == key}
         self._leaves = [_leaf(path, space) for path, space in leaves.items()]
 
         first = self._leaves[0]

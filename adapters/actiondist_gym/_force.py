@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from actiondist._stored import Stored
-from actiondist._tensors import Action
-from actiondist_gym._spaces import Observation
+from actiondist.authoring import ActionLike, ArrayLike
+from actiondist_gym._types import Observation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +25,10 @@ class Force(Stored):
             again, so its answer must depend on the observation alone.
     """
 
-    action: Action
-    when: Callable[[Observation], Any]
+    action: ActionLike | Callable[[Observation], ActionLike]
+    when: Callable[[Observation], ArrayLike]
+
+    _derived = ()
 
     def __post_init__(self) -> None:
         if not callable(self.when):

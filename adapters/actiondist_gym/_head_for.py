@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from actiondist import BoundedHead, CategoricalHead, CompositeHead, GaussianHead, Head, JointHead, MultiCategoricalHead
-from actiondist._checks import in_part
+from actiondist._errors import in_part
 from actiondist.heads._axis_transforms import Transforms, as_transforms, needs_axes
 from actiondist_gym._fit import fit
 from actiondist_gym._mask_forms import form_for
@@ -70,7 +70,7 @@ def _composite_head(space: Space[Any], mask_space: Space[Any] | None, transforms
     masks = parts_of(mask_space) or {}
     transforms_by_part = _transforms_by_part(transforms, parts)
 
-    def build(key: Any) -> Head:
+    def build(key: Hashable) -> Head:
         return head_for(parts[key], mask_space=masks.get(key), transforms=transforms_by_part.get(key, ()))
 
     heads = {key: in_part(key, build, key) for key in parts}

@@ -11,12 +11,15 @@ import torch
 from gymnasium import Space
 from torch.distributions import Distribution
 
-from actiondist._checks import in_part
-from actiondist._tensors import Action, Mask, as_tensor
+from actiondist import Head, NoLegalAction
+from actiondist._errors import in_part
+from actiondist.authoring import as_tensor
 from actiondist.distributions._composite import by_part
+from actiondist.heads._spec import zero_params
 from actiondist.masks._judge import ContinuousJudge, DiscreteJudge, IllegalAction
 from actiondist_gym._mask_forms import flag_space_of, form_for
-from actiondist_gym._spaces import Grid, is_continuous, nest_like, parts_of
+from actiondist_gym._spaces import Grid, is_continuous, map_leaves, nest_like, parts_of
+from actiondist_gym._types import EnvAction, EnvMask
 
 
 class PartsJudge:
@@ -25,7 +28,7 @@ class PartsJudge:
     def __init__(self, judges: dict[Hashable, Judge]) -> None:
         self._judges = judges
 
-    def check(self, mask: Mask, action: Action | None = None, allow_empty: bool = False) -> None:
+    def check(self, mask: EnvMask, action: EnvAction = None, allow_empty: bool = False) -> None:
         """As `DiscreteJudge.check`."""
         keys = list(self._judges)
         masks = by_part(mask, keys, "mask")
@@ -49,7 +52,19 @@ def judge_for(action_space: Space[Any], mask_space: Space[Any] | None) -> Judge:
     return DiscreteJudge(form, Grid.of(action_space).start)
 
 
-def check_allowed(policy: Distribution, action: Action, space: Space[Any]) -> None:
+def policy_under(head: Head, mask: EnvMask, mask_space: Space[Any]) -> Distribution:
+    """A policy that allows exactly the actions which `head` allows under one step's mask. Raises if there are none."""
+    params = zero_params(head)
+    tensors = map_leaves(lambda values, _: as_tensor(values), mask, mask_space)
+    with torch.no_grad():
+        # Any other head raises by itself. This one would meet the dead end only on drawing a path.
+        if head.follows_paths and head.is_empty(params, tensors):
+            raise NoLegalAction("No legal action: every path is a dead end.")
+        policy: Distribution = head(params, tensors)
+    return policy
+
+
+def check_allowed(policy: Distribution, action: EnvAction, space: Space[Any]) -> None:
     """Raises `IllegalAction` if a policy with no batch dimensions gives the action probability 0.
 
     The error names the part and the axis as far as the policy's `parts` and `marginal` can tell.
@@ -68,15 +83,14 @@ def check_allowed(policy: Distribution, action: Action, space: Space[Any]) -> No
     raise IllegalAction.of(action)
 
 
-def _allows(policy: Distribution, action: Action, space: Space[Any]) -> bool:
-    is_own_array = parts_of(space) is None
-    if is_own_array:  # torch's own distributions take only tensors
+def _allows(policy: Distribution, action: EnvAction, space: Space[Any]) -> bool:
+    if parts_of(space) is None:  # torch's own distributions take only tensors
         action = as_tensor(action)
     return bool(policy.log_prob(action).isfinite())
 
 
 def _illegal_part(
-    policy: Distribution, actions: dict[Hashable, Action], space: Space[Any]
+    policy: Distribution, actions: dict[Hashable, EnvAction], space: Space[Any]
 ) -> dict[Hashable, Distribution]:
     """The first part that applies and is illegal, as a dict of one item. It is empty if that cannot be told.
 
@@ -102,14 +116,14 @@ def _illegal_part(
     return {}
 
 
-def _illegal_axis(policy: Any, action: Action) -> int | None:
+def _illegal_axis(policy: Any, action: EnvAction) -> int | None:
     """The first axis whose value is illegal, if the policy has a probability for each value of each axis."""
     values = np.ravel(action)
     try:
         marginals = [policy.marginal(axis) for axis in range(len(values))]
+        is_per_axis = policy.probs.shape[-1] == sum(marginal.probs.shape[-1] for marginal in marginals)
     except (AttributeError, NotImplementedError, ValueError):  # not categorical
         return None
-    is_per_axis = policy.probs.shape[-1] == sum(marginal.probs.shape[-1] for marginal in marginals)
     if not is_per_axis:
         return None
     for axis, marginal in enumerate(marginals):

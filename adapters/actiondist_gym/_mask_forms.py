@@ -12,23 +12,25 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._tensors import Mask, as_tensor
+from actiondist.authoring import Mask, as_tensor
 from actiondist.masks._forms import Bits, MaskForm, declared_by, form_for_grid, is_ambiguous
 from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
+from actiondist_gym._types import EnvMask
 
 _CPU = torch.device("cpu")
 
 # The keys of a mask of limits. They mean something only in the mask of an action that has no parts.
 FLAGS_KEY = "legal"
-_LIMIT_KEYS = {FLAGS_KEY, "low", "high", "costs"}
+NUMBER_KEYS = {"low", "high", "costs"}
 
 
-def example_mask(mask_space: Space[Any]) -> Any:
+def example_mask(mask_space: Space[Any]) -> Mask:
     """One row that holds the upper bounds of a mask's space, as `Head.declare_mask` takes it.
 
     It is a CPU tensor with no batch dimension, or nested dicts and tuples of those.
     """
-    return map_leaves(lambda _, leaf: as_tensor(upper_bounds(leaf), _CPU), None, mask_space)
+    example: Mask = map_leaves(lambda _, leaf: as_tensor(upper_bounds(leaf), _CPU), None, mask_space)
+    return example
 
 
 def upper_bounds(space: Space[Any]) -> NDArray[Any]:
@@ -40,20 +42,20 @@ def upper_bounds(space: Space[Any]) -> NDArray[Any]:
     if isinstance(space, spaces.MultiDiscrete):
         return np.asarray(space.start + space.nvec - 1)
     if isinstance(space, spaces.Discrete):
-        return np.asarray(space.start + space.n - 1)
+        return np.asarray(int(space.start) + int(space.n) - 1, space.dtype)
     return np.ones(space.shape, space.dtype)
 
 
 def form_for(action_space: Space[Any], mask_space: Space[Any] | None) -> MaskForm:
     """How to read flags from `mask_space` for a discrete action."""
     grid = Grid.of(action_space)
-    example = None
+    example: Mask = None
     if mask_space is not None:
         example = example_mask(mask_space)
     return form_for_grid(grid.nvec, grid.shape, bits_of(action_space, example), declared_by(example))
 
 
-def bits_of(actions: Space[Any] | Grid, example: Any) -> Bits | None:
+def bits_of(actions: Space[Any] | Grid, example: Mask) -> Bits | None:
     """How to read a mask with one entry per bit, or None if the action is not a MultiBinary.
 
     Args:
@@ -89,7 +91,7 @@ def default_flag_space(action_space: Space[Any]) -> spaces.Box:
     return flag_box(side_by_side)
 
 
-def fill_free_axes(mask: Any, action_space: Space[Any]) -> Mask:
+def fill_free_axes(mask: EnvMask, action_space: Space[Any]) -> EnvMask:
     """Replaces each None that stands for an axis with no mask by ones."""
     if not isinstance(action_space, spaces.MultiDiscrete) or not isinstance(mask, (tuple, list)):
         return mask
@@ -103,7 +105,7 @@ def fill_free_axes(mask: Any, action_space: Space[Any]) -> Mask:
     return tuple(axes)
 
 
-def list_axes(mask: Any) -> list[Any]:
+def list_axes(mask: EnvMask) -> list[EnvMask]:
     """The mask of each axis in row-major order, from sequences that nest as a MultiDiscrete's `nvec` does."""
     is_one_axis = not np.iterable(mask[0])
     if is_one_axis:
@@ -111,7 +113,7 @@ def list_axes(mask: Any) -> list[Any]:
     return [axis for part in mask for axis in list_axes(part)]
 
 
-def space_of(mask: Any) -> Space[Any]:
+def space_of(mask: EnvMask) -> Space[Any]:
     """A space for flags laid out like this mask. A tuple, or a ragged list, holds one mask per part or axis."""
     if isinstance(mask, Mapping):
         return spaces.Dict({key: space_of(part) for key, part in mask.items() if part is not None})
@@ -129,7 +131,7 @@ def space_of(mask: Any) -> Space[Any]:
     return spaces.Tuple(parts.values())
 
 
-def infer_space(mask: Any, action_space: Space[Any], from_method: bool) -> Space[Any]:
+def infer_space(mask: EnvMask, action_space: Space[Any], from_method: bool) -> Space[Any]:
     """The space in which an observation will hold masks like this first one.
 
     Args:
@@ -141,34 +143,35 @@ def infer_space(mask: Any, action_space: Space[Any], from_method: bool) -> Space
         return _multi_discrete_space(mask, action_space, from_method)
     if parts_of(action_space) is not None and isinstance(mask, list):
         mask = tuple(mask)
-    return _with_limits(space_of(mask), action_space)
+    return _space_with_limits(mask, action_space)
 
 
-def _with_limits(mask_space: Space[Any], action_space: Space[Any]) -> Space[Any]:
-    """Turns the flags that `space_of` assumed into numbers wherever the mask holds limits."""
-    masks = parts_of(mask_space)
-    if masks is None:
+def _space_with_limits(mask: EnvMask, action_space: Space[Any]) -> Space[Any]:
+    """As `space_of`, but with room for any number wherever the mask holds limits or costs."""
+    mask_space = space_of(mask)
+    parts = parts_of(mask_space)
+    if parts is None:
         return mask_space
     actions = parts_of(action_space)
     if actions is not None:
-        for key in masks.keys() & actions.keys():
-            masks[key] = _with_limits(masks[key], actions[key])
-    elif masks.keys() <= _LIMIT_KEYS:
-        for key in masks.keys() - {FLAGS_KEY}:
-            masks[key] = _limit_box(masks[key], action_space)
+        for key in parts.keys() & actions.keys():
+            parts[key] = _space_with_limits(mask[key], actions[key])
+    elif parts.keys() <= {FLAGS_KEY, *NUMBER_KEYS}:
+        for key in parts.keys() & NUMBER_KEYS:
+            parts[key] = _limit_box(np.shape(mask[key]), action_space)
     if isinstance(mask_space, spaces.Dict):
-        return spaces.Dict(masks)
-    return spaces.Tuple(masks.values())
+        return spaces.Dict(parts)
+    return spaces.Tuple(parts.values())
 
 
-def _limit_box(flags: Space[Any], action_space: Space[Any]) -> spaces.Box:
+def _limit_box(shape: tuple[int, ...], action_space: Space[Any]) -> spaces.Box:
     dtype: Any = np.float32
     if is_continuous(action_space):
         dtype = action_space.dtype
-    return spaces.Box(-np.inf, np.inf, np.shape(flags.sample()) or (1,), dtype)
+    return spaces.Box(-np.inf, np.inf, shape or (1,), dtype)
 
 
-def _multi_discrete_space(mask: Any, action_space: spaces.MultiDiscrete, from_method: bool) -> Space[Any]:
+def _multi_discrete_space(mask: EnvMask, action_space: spaces.MultiDiscrete, from_method: bool) -> Space[Any]:
     nvec = Grid.of(action_space).nvec
     space = space_of(mask)
     if isinstance(space, spaces.Tuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from actiondist._stored import Stored
-from actiondist._tensors import Action, as_tensor, constant
-
-Observation: TypeAlias = Any  # an array or a tensor, or a dict or tuple of them, as its space says
+from actiondist._tensors import constant
+from actiondist.authoring import ActionLike, as_tensor
+from actiondist_gym._types import EnvAction
+from actiondist_gym._types import Observation as Observation  # TRANSITION
 
 _MAX_VALUES = 2**24  # on one axis of an integer Box
 
@@ -77,6 +78,8 @@ class Grid(Stored):
         dtype: The dtype of an action as a tensor.
     """
 
+    _derived = ()
+
     def __init__(self, shape: tuple[int, ...], nvec: tuple[int, ...], start: list[int], dtype: torch.dtype) -> None:
         self.shape = shape
         self.nvec = nvec
@@ -102,7 +105,7 @@ class Grid(Stored):
         """Whether the core's heads already give actions of this space."""
         return len(self.shape) <= 1 and not any(self.start) and self.dtype == torch.int64
 
-    def to_axes(self, action: Action) -> Tensor:
+    def to_axes(self, action: ActionLike) -> Tensor:
         """From `(..., *shape)` in the space's coordinates to `(..., axes)`, counting from 0."""
         values = as_tensor(action)
         batch = values.shape[: values.dim() - len(self.shape)]
@@ -143,7 +146,7 @@ def _torch_dtype(space: Space[Any]) -> torch.dtype:
     return dtype
 
 
-def to_env_action(action: Action, space: Space[Any]) -> Any:
+def to_env_action(action: ActionLike, space: Space[Any]) -> EnvAction:
     """Turns a head's action into NumPy values of the space's dtype, with continuous parts clipped to it.
 
     Keep the unclipped action for `log_prob`. Batch dimensions are kept.
@@ -155,7 +158,7 @@ def to_env_action(action: Action, space: Space[Any]) -> Any:
     return map_leaves(_to_env_leaf, action, space)
 
 
-def _to_env_leaf(action: Any, space: Space[Any]) -> Any:
+def _to_env_leaf(action: EnvAction, space: Space[Any]) -> EnvAction:
     if isinstance(action, Tensor):
         action = action.detach().cpu().numpy()
     if isinstance(space, spaces.Box) and is_continuous(space):

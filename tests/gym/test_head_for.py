@@ -216,3 +216,13 @@ def test_limits_pick_a_bounded_head():
     assert (policy.sample()["b"], policy.entropy().item()) == (0, pytest.approx(LN2))
     with pytest.raises(ValueError, match="SubsetHead or BudgetHead"):
         head_for(MultiBinary(3), mask_space=Dict(high=box))
+
+
+def test_a_box_that_spans_float32_takes_its_scale_from_the_masks_space():
+    widest = np.finfo(np.float32).max
+    box = Box(-widest, widest, (1,))
+    with pytest.raises(ValueError, match=r"finite bounds, below 1e\+30"):
+        head_for(box, mask_space=Dict(low=box, high=box))
+    limits = Dict(low=Box(-5, 5), high=Box(-5, 5))
+    actions = uniform(box, {"low": [1.0], "high": [2.0]}, limits).sample((100,))
+    assert ((actions >= 1) & (actions <= 2)).all()

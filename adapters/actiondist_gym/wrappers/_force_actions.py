@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium import Space, spaces
-from numpy.typing import NDArray
 
-from actiondist import Head
-from actiondist._checks import NoLegalAction
+from actiondist import Head, NoLegalAction
 from actiondist._stored import Stored
-from actiondist._tensors import Action, Mask, as_tensor
-from actiondist.heads._head import zero_params
-from actiondist.heads._spec import find_example
+from actiondist.heads._head import spec_of
+from actiondist.heads._spec import zero_params
 from actiondist_gym._fit import fit
 from actiondist_gym._head_for import head_for
-from actiondist_gym._judge import check_allowed
+from actiondist_gym._judge import check_allowed, policy_under
+from actiondist_gym._mask_forms import infer_space
 from actiondist_gym._mask_keys import MASK_KEY, OptionalKey, declared_mask, find_mask, report_unseen_mask
-from actiondist_gym._spaces import Grid, Observation, is_continuous, map_leaves, parts_of
-from actiondist_gym.wrappers._mask_carrier import infer_space, no_mask
+from actiondist_gym._spaces import parts_of
+from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
+from actiondist_gym.wrappers._forced_masks import completed_space, default_mask_space, space_for_forced, to_env_mask
+from actiondist_gym.wrappers._mask_source import missing_mask_error
 
-Rule = Callable[[Observation, dict[str, Any]], Action]
+Rule = Callable[[Observation, Info], EnvAction]
 
 
 class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -54,108 +51,158 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         array([0, 1], dtype=int8)
     """
 
-    _rule: Rule | None
-    _key: str
-    _given: Head | None
-    _head: Head
-    _own_space: Space[Any]
-    _mask_space: Space[Any]
+    _derived = ("_rule", "_key", "_given", "_head", "_own_space", "_mask_space")
 
     def __init__(
         self,
-        env: gym.Env[Any, Any],
+        env: Env,
         rule: Rule | None,
         *,
         mask_key: str = MASK_KEY,
         mask_space: Space[Any] | None = None,
         head: Head | None = None,
     ) -> None:
-        if isinstance(env, gym.vector.VectorEnv) or not isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
-            raise TypeError(f"ForceActions takes one Gymnasium environment with one agent, not {env}. Wrap each one.")
-        if rule is not None and not callable(rule):
-            raise TypeError(f"ForceActions needs a function rule(obs, info), not {rule!r}.")
-        options = {"rule": rule, "mask_key": mask_key, "mask_space": mask_space, "head": head}
-        gym.utils.RecordConstructorArgs.__init__(self, **options, _disable_deepcopy=True)
+        _check_arguments(env, rule)
+        gym.utils.RecordConstructorArgs.__init__(
+            self, rule=rule, mask_key=mask_key, mask_space=mask_space, head=head, _disable_deepcopy=True
+        )
         super().__init__(env)
-        self._rule, self._key, self._given = rule, mask_key, head
-        own = declared_mask(env.observation_space, OptionalKey(mask_key))
-        self._own_space = own if own is not None else mask_space if mask_space is not None else self._look_for_mask()
-        if head is None:
-            self._head = head_for(env.action_space, mask_space=_completed(self._own_space, env.action_space))
-        else:
-            self._head = fit(copy.deepcopy(head), env.action_space, self._own_space)
-        if self._head.follows_paths:
-            raise ValueError("Only the policy can force a path. Use Force, or a mask shaped like the grid and no head.")
-        self._mask_space = _space_of(self._narrowed(None, None), self._own_space, env.action_space)
-        self.observation_space = spaces.Dict(list(self._beside(env.observation_space, self._mask_space).items()))
-        self._mask, self._was_forced, self._has_warned, self._has_own = None, False, False, False
+        self._rule = rule
+        self._key = mask_key
+        self._given = head
+
+        # The space of the environment's masks, and that of the masks which this wrapper gives.
+        self._own_space = self._find_own_space(mask_space)
+        self._head = self._build_head()
+        self._mask_space = space_for_forced(self._unforced(None), self._own_space, env.action_space)
+        parts = self._with_mask(env.observation_space, self._mask_space)
+        self.observation_space = spaces.Dict(list(parts.items()))  # a list keeps its order
+
+        self._mask: EnvMask = None  # the one in the last observation
+        self._was_forced = False
+        self._has_warned = False
+        self._has_own = False  # whether the environment has ever given a mask
 
     def _arguments(self) -> dict[str, Any]:
-        masks = {"mask_key": self._key, "mask_space": self._own_space, "head": self._given}
-        return {"env": self.env, "rule": self._rule, **masks}
+        return {
+            "env": self.env,
+            "rule": self._rule,
+            "mask_key": self._key,
+            "mask_space": self._own_space,
+            "head": self._given,
+        }
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._observe(*self.env.reset(seed=seed, options=options), done=False)
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._observe(obs, info, done=False)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: EnvAction) -> StepResult:
         if self._was_forced and not self._has_warned:
-            self._watch(action)
+            self._warn_if_disobeyed(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, info = self._observe(obs, info, terminated or truncated)
+        obs, info = self._observe(obs, info, done=terminated or truncated)
         return obs, reward, terminated, truncated, info
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> EnvMask:
         """The observation's mask, for MaskablePPO."""
         return copy.deepcopy(self._mask)
 
-    def _look_for_mask(self) -> Space[Any]:
+    def _find_own_space(self, given_space: Space[Any] | None) -> Space[Any]:
+        declared_space = declared_mask(self.env.observation_space, OptionalKey(self._key))
+        if declared_space is not None:
+            return declared_space
+        if given_space is not None:
+            return given_space
+
         obs, info = self.env.reset()
-        if (mask := find_mask(self.env, obs, info, self._key)) is not None:
+        mask = find_mask(self.env, obs, info, self._key)
+        if mask is not None:
             return infer_space(mask, self.action_space, from_method=self._key not in info)
         report_unseen_mask(self.env, info)  # the mask that we add would hide it from the policy's own check
-        return _completed(None, self.action_space)
+        return default_mask_space(self.action_space)
 
-    def _observe(self, obs: Observation, info: dict[str, Any], done: bool) -> tuple[Any, dict[str, Any]]:
-        mask = copy.deepcopy(find_mask(self.env, obs, info, self._key))
-        if mask is None and self._has_own and not done:
-            raise no_mask(self.env, None)
-        self._has_own |= mask is not None
-        action = None if done or self._rule is None else self._rule(obs, info)
-        if isinstance(action, (bool, np.bool_)) and getattr(self.action_space, "n", 0) != 2:
-            raise ValueError(f"The rule of ForceActions gave {action}. It must give an action, or None to force none.")
+    def _build_head(self) -> Head:
+        if self._given is None:
+            return head_for(self.action_space, mask_space=completed_space(self._own_space, self.action_space))
+        # A copy, because fitting tells the head the form of this environment's masks.
+        head = fit(copy.deepcopy(self._given), self.action_space, self._own_space)
+        if head.follows_paths:
+            raise ValueError("Only the policy can force a path. Use Force, or a mask shaped like the grid and no head.")
+        return head
+
+    def _observe(self, obs: Observation, info: Info, done: bool) -> tuple[Observation, Info]:
+        """Asks the rule, and puts the resulting mask in the observation, and in the info if it had one."""
+        own_mask = self._find_own_mask(obs, info, done)
+        action = None
+        if not done:
+            action = self._ask_rule(obs, info)
         self._was_forced = action is not None
-        if self._was_forced or not (isinstance(mask, np.ndarray) and self._mask_space is self._own_space):
-            try:
-                mask = self._narrowed(mask, action)
-            except NoLegalAction:
-                raise ValueError(
-                    f"The rule of ForceActions gave {action!r}, which the mask forbids. Have it return None there."
-                ) from None
-            except (ValueError, TypeError, RuntimeError) as error:
-                raise ValueError(f"The rule of ForceActions gave {action!r}, which does not fit: {error}") from None
-        elif mask.dtype == self._mask_space.dtype and mask.shape == self._mask_space.shape:
-            return self._report(obs, info, mask)
+
+        if self._was_forced:
+            mask = to_env_mask(self._forced(own_mask, action), self._mask_space)
         else:
-            mask = self._head.read_mask(mask, zero_params(self._head))
-        return self._report(obs, info, _conform(mask, self._mask_space))
-
-    def _report(self, obs: Observation, info: dict[str, Any], mask: Mask) -> tuple[Any, dict[str, Any]]:
+            mask = self._passed_on(own_mask)
         self._mask = copy.deepcopy(mask)  # an outer wrapper may edit the observation
-        return self._beside(obs, mask), {**info, self._key: self.action_masks()} if self._key in info else info
+        if self._key in info:
+            info = {**info, self._key: self.action_masks()}
+        return self._with_mask(obs, mask), info
 
-    def _narrowed(self, mask: Mask, action: Action) -> Mask:
-        """In the form that the head gives. Parts that a forced action leaves out get their mask too."""
-        free = self._head.force(mask, find_example(self._head) if action is None else action, action is not None)
-        return free if action is None or not parts_of(self.action_space) else self._narrowed(free, None)
+    def _find_own_mask(self, obs: Observation, info: Info, done: bool) -> EnvMask:
+        mask = find_mask(self.env, obs, info, self._key)
+        if mask is not None:
+            self._has_own = True
+        elif self._has_own and not done:
+            raise missing_mask_error(self.env, None)
+        return copy.deepcopy(mask)  # environments reuse their arrays
 
-    def _beside(self, obs: Any, mask: Any) -> dict[str, Any]:
-        is_dict = isinstance(self.env.observation_space, spaces.Dict)
-        return {**(obs if is_dict else {"observations": obs}), self._key: mask}
+    def _ask_rule(self, obs: Observation, info: Info) -> EnvAction:
+        if self._rule is None:
+            return None
+        action = self._rule(obs, info)
+        # As from `lambda obs, info: in_danger(obs) and 1`, where False would be taken for the action 0.
+        is_yes_or_no = getattr(self.action_space, "n", None) == 2
+        if isinstance(action, (bool, np.bool_)) and not is_yes_or_no:
+            raise ValueError(f"The rule of ForceActions gave {action}. It must give an action, or None to force none.")
+        return action
 
-    def _watch(self, action: Action) -> None:
+    def _forced(self, mask: EnvMask, action: EnvAction) -> EnvMask:
+        """The head's mask that leaves only `action` legal."""
         try:
-            mask = map_leaves(lambda values, _: as_tensor(values), self._mask, self._mask_space)
-            check_allowed(self._head(zero_params(self._head), mask), action, self.action_space)
+            forced = self._head.force(mask, action, True)
+            if parts_of(self.action_space) is not None:  # parts that the action leaves out need a mask too
+                forced = self._unforced(forced)
+        except NoLegalAction:
+            raise ValueError(
+                f"The rule of ForceActions gave {action!r}, which the mask forbids. Have it return None there."
+            ) from None
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"The rule of ForceActions gave {action!r}, which does not fit: {error}") from None
+        return forced
+
+    def _unforced(self, mask: EnvMask) -> EnvMask:
+        """A mask that allows the same actions, in the form that `force` gives."""
+        return self._head.force(mask, spec_of(self._head).example, False)
+
+    def _passed_on(self, mask: EnvMask) -> EnvMask:
+        """The environment's mask, in this wrapper's space."""
+        space = self._mask_space
+        has_same_form = isinstance(mask, np.ndarray) and space is self._own_space
+        if not has_same_form:
+            return to_env_mask(self._unforced(mask), space)
+        if mask.dtype == space.dtype and mask.shape == space.shape:
+            return mask
+        return to_env_mask(self._head.read_mask(mask, zero_params(self._head)), space)
+
+    def _with_mask(self, obs: Observation, mask: EnvMask) -> dict[str, Any]:
+        """Joins an observation and a mask, or their spaces."""
+        if isinstance(self.env.observation_space, spaces.Dict):
+            return {**obs, self._key: mask}
+        return {"observations": obs, self._key: mask}
+
+    def _warn_if_disobeyed(self, action: EnvAction) -> None:
+        try:
+            policy = policy_under(self._head, self._mask, self._mask_space)
+            check_allowed(policy, action, self.action_space)
         except ValueError as error:
             self._has_warned = True
             warnings.warn(
@@ -166,55 +213,9 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
             )
 
 
-def _completed(own: Space[Any] | None, actions: Space[Any]) -> Space[Any]:
-    """The environment's space of masks, with one for each part of the action that has none."""
-    if (parts := parts_of(actions)) is not None and (own is None or parts_of(own)):
-        masks = [(key, _completed((parts_of(own) or {}).get(key), part)) for key, part in parts.items()]
-        return spaces.Dict(masks) if isinstance(actions, spaces.Dict) else spaces.Tuple(mask for _, mask in masks)
-    if own is not None:
-        return own
-    if isinstance(actions, spaces.Box) and is_continuous(actions):
-        if not actions.is_bounded():
-            raise ValueError(f"ForceActions forces a continuous action by its limits, so give {actions} finite bounds.")
-        return spaces.Dict(low=actions, high=actions)
-    nvec = Grid.of(actions).nvec
-    is_ambiguous = sum(nvec) == math.prod(nvec) and not isinstance(actions, spaces.MultiBinary)  # axes, or tuples?
-    return spaces.Box(0, 1, nvec if is_ambiguous else (sum(nvec),), np.int8)
-
-
-def _size(space: Space[Any]) -> int:
-    parts = parts_of(space)
-    return math.prod(space.shape or ()) if parts is None else sum(map(_size, parts.values()))
-
-
-def _space_of(mask: Mask, own: Space[Any] | None, actions: Space[Any]) -> Space[Any]:
-    """The environment's own space for what `force` gives, wherever that fits in it."""
-    if isinstance(mask, torch.Tensor):
-        if own is not None and _size(own) == mask.numel() and not (is_continuous(actions) and own.shape != mask.shape):
-            return own
-        if mask.dtype != torch.bool:
-            return actions
-        with contextlib.suppress(ValueError):
-            if _size(default := _completed(None, actions)) == mask.numel():
-                return default
-        return spaces.Box(0, 1, tuple(mask.shape), np.int8)
-    given = dict(mask if isinstance(mask, Mapping) else enumerate(mask))
-    owns: dict[Any, Any] = {"legal": own, **(parts_of(own) or {})}
-    parts = parts_of(actions) or {}
-    masks = {key: _space_of(part, owns.get(key), parts.get(key, actions)) for key, part in given.items()}
-    masks = {**(parts_of(own) or {}), **masks}
-    return spaces.Dict(list(masks.items())) if isinstance(mask, Mapping) else spaces.Tuple(masks.values())
-
-
-def _conform(mask: Mask, space: Space[Any]) -> Any:
-    """A flat mask is dealt out to the space's arrays."""
-    if not isinstance(mask, torch.Tensor):
-        parts = {key: _conform(mask[key], part) for key, part in (parts_of(space) or {}).items()}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    rest = [mask.numpy().ravel()]
-
-    def take(_: None, leaf: Space[Any]) -> NDArray[Any]:
-        values, rest[0] = np.split(rest[0], [_size(leaf)])
-        return values.reshape(leaf.shape or ()).astype(leaf.dtype)
-
-    return map_leaves(take, None, space)
+def _check_arguments(env: object, rule: object) -> None:
+    is_one_env = isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv)
+    if not is_one_env or hasattr(env, "possible_agents"):
+        raise TypeError(f"ForceActions takes one Gymnasium environment with one agent, not {env}. Wrap each one.")
+    if rule is not None and not callable(rule):
+        raise TypeError(f"ForceActions needs a function rule(obs, info), not {rule!r}.")

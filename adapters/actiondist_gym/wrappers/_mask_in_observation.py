@@ -8,10 +8,11 @@ import gymnasium as gym
 from gymnasium import Space
 
 from actiondist._stored import Stored
-from actiondist._tensors import Mask
+from actiondist_gym._mask_forms import infer_space
 from actiondist_gym._mask_keys import MASK_KEY
-from actiondist_gym._spaces import Observation
-from actiondist_gym.wrappers._mask_carrier import MaskCarrier, Source, fetch, infer_space, no_mask
+from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
+from actiondist_gym.wrappers._mask_carrier import MaskCarrier
+from actiondist_gym.wrappers._mask_source import Source, fetch_mask, missing_mask_error
 from actiondist_gym.wrappers._multi_agent import wrapper_for
 
 
@@ -38,14 +39,17 @@ class MaskInObservation(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.Recor
         Box(0, 1, (6,), int8)
     """
 
-    _source: Source
+    _derived = ("_source",)
 
-    def __new__(cls, env: Any = None, *args: Any, **options: Any) -> Any:
-        wrapper = wrapper_for(env.__class__)
-        return super().__new__(cls) if wrapper is None else wrapper(env, *args, **options)
+    def __new__(cls, env: object = None, *args: Any, **options: Any) -> Any:
+        env_class: type = env.__class__
+        multi_agent_wrapper = wrapper_for(env_class)
+        if multi_agent_wrapper is None:
+            return super().__new__(cls)
+        return multi_agent_wrapper(env, *args, **options)
 
     def __init__(
-        self, env: gym.Env[Any, Any], *, mask_space: Space[Any] | None = None, nest: bool = True, source: Source = None
+        self, env: Env, *, mask_space: Space[Any] | None = None, nest: bool = True, source: Source = None
     ) -> None:
         if isinstance(env, gym.vector.VectorEnv):
             raise TypeError("Wrap each environment, not the vector: gym.make_vec(..., wrappers=[MaskInObservation]).")
@@ -58,7 +62,7 @@ class MaskInObservation(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.Recor
         if mask_space is None:
             obs, info = env.reset()
             from_method = source is None and MASK_KEY not in info
-            mask_space = infer_space(self._find(obs, info), env.action_space, from_method)
+            mask_space = infer_space(self._find_mask(obs, info), env.action_space, from_method)
         self._carrier = MaskCarrier(env.observation_space, env.action_space, mask_space, nest)
         self.observation_space = self._carrier.observation_space
 
@@ -66,18 +70,20 @@ class MaskInObservation(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.Recor
         carrier = self._carrier
         return {"env": self.env, "mask_space": carrier.mask_space, "nest": carrier.nest, "source": self._source}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
         obs, info = self.env.reset(seed=seed, options=options)
-        return self._carrier.observe(obs, self._find(obs, info)), info
+        mask = self._find_mask(obs, info)
+        return self._carrier.observe(obs, mask), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: EnvAction) -> StepResult:
         self._carrier.watch(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
         done = terminated or truncated
-        return self._carrier.observe(obs, self._find(obs, info, done), done), reward, terminated, truncated, info
+        mask = self._find_mask(obs, info, done)
+        return self._carrier.observe(obs, mask, done), reward, terminated, truncated, info
 
-    def _find(self, obs: Observation, info: dict[str, Any], done: bool = False) -> Mask:
-        mask = fetch(self._source, self.env, self.env.action_space, obs, info)
+    def _find_mask(self, obs: Observation, info: Info, done: bool = False) -> EnvMask:
+        mask = fetch_mask(self._source, self.env, self.env.action_space, obs, info)
         if mask is None and not done:
-            raise no_mask(self.env, self._source)
+            raise missing_mask_error(self.env, self._source)
         return mask

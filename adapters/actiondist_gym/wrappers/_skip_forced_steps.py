@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium as gym
 
 from actiondist._stored import Stored
-from actiondist._tensors import Mask
 from actiondist_gym._judge import Judge, judge_for
 from actiondist_gym._mask_forms import space_of
 from actiondist_gym._mask_keys import MASK_KEY, find_mask
-from actiondist_gym._spaces import parts_of
+from actiondist_gym._spaces import part_of
+from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
 
 _MAX_EMPTY_EPISODES = 100
 
@@ -30,53 +30,63 @@ class SkipForcedSteps(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
         mask_key: The mask's key in the observation or the info.
     """
 
-    _action: Any
-    _when: Callable[[Any], Any]
-    _key: str
-    _judge: Judge | None
+    _derived = ("_action", "_when", "_key", "_judge")
 
     def __init__(
-        self, env: gym.Env[Any, Any], action: Any, when: Callable[[Any], Any], *, mask_key: str = MASK_KEY
+        self, env: Env, action: EnvAction, when: Callable[[Observation], object], *, mask_key: str = MASK_KEY
     ) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, action=action, when=when, mask_key=mask_key)
         super().__init__(env)
-        self._action, self._when, self._key = action, when, mask_key
-        self._owed = 0.0
-        self._judge = None
+        self._action = action
+        self._when = when
+        self._key = mask_key
+        self._owed = 0.0  # the reward from before the first decision, which a reset cannot return
+        self._judge: Judge | None = None  # built for the first mask, if there is one
 
     def _arguments(self) -> dict[str, Any]:
         return {"env": self.env, "action": self._action, "when": self._when, "mask_key": self._key}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        for attempt in range(_MAX_EMPTY_EPISODES):
-            obs, info = self.env.reset(seed=None if attempt else seed, options=options)
-            obs, self._owed, terminated, truncated, info = self._skip(obs, 0.0, False, False, info)
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
+        for _ in range(_MAX_EMPTY_EPISODES):
+            obs, info = self.env.reset(seed=seed, options=options)
+            obs, reward, terminated, truncated, info = self._skip(obs, 0.0, False, False, info)
+            self._owed = float(reward)
             if not (terminated or truncated):
                 return obs, info
+            seed = None  # the same seed would give the same episode
         raise ValueError(
             f"when(obs) held on every step of {_MAX_EMPTY_EPISODES} episodes in a row, so the agent would "
             "never act. Loosen the condition."
         )
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: EnvAction) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        total, self._owed = float(reward) + self._owed, 0.0
-        return self._skip(obs, total, terminated, truncated, info)
+        total_reward = float(reward) + self._owed
+        self._owed = 0.0
+        return self._skip(obs, total_reward, terminated, truncated, info)
 
-    def _skip(
-        self, obs: Any, total: float, terminated: bool, truncated: bool, info: dict[str, Any]
-    ) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def _skip(self, obs: Observation, total_reward: float, terminated: bool, truncated: bool, info: Info) -> StepResult:
+        """Goes on from the result of a step until the next decision, or the end of the episode."""
         skipped = 0
         while not (terminated or truncated) and self._when(obs):
-            action = self._action(obs) if callable(self._action) else self._action
-            if (mask := find_mask(self.env, obs, info, self._key)) is not None:
+            action = self._forced_action(obs)
+            mask = find_mask(self.env, obs, info, self._key)
+            if mask is not None:
                 self._check(mask, action)
             obs, reward, terminated, truncated, info = self.env.step(action)
-            total, skipped = total + float(reward), skipped + 1
-        return obs, total, terminated, truncated, {**info, "skipped_steps": skipped}
+            total_reward += float(reward)
+            skipped += 1
+        return obs, total_reward, terminated, truncated, {**info, "skipped_steps": skipped}
 
-    def _check(self, mask: Mask, action: Any) -> None:
+    def _forced_action(self, obs: Observation) -> EnvAction:
+        if callable(self._action):
+            return self._action(obs)
+        return self._action
+
+    def _check(self, mask: EnvMask, action: EnvAction) -> None:
         if self._judge is None:
-            declared = (parts_of(self.observation_space) or {}).get(self._key)
-            self._judge = judge_for(self.action_space, space_of(mask) if declared is None else declared)
+            mask_space = part_of(self.observation_space, self._key)
+            if mask_space is None:
+                mask_space = space_of(mask)
+            self._judge = judge_for(self.action_space, mask_space)
         self._judge.check(mask, action)
