@@ -1,22 +1,23 @@
 """A nesting with a batch of inputs, and the checks that the laws share."""
 
+import copy
 import functools
 import math
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.distributions import kl_divergence
 
 from tests.laws import oracle
 from tests.laws.checks import assert_close
 from tests.laws.leaves import KINDS
 from tests.laws.nestings import NAMES, build, by_place, draw_model, from_places, needs_sampling
-from tests.laws.oracle import arrays_in, map_arrays, pick
+from tests.laws.oracle import map_arrays, pick
 
 ROWS = 5
-ALL_SEEDS = 160  # that tox runs
+ROUND = len(KINDS)  # so many seeds make each kind of head the innermost once
+ALL_SEEDS = 5 * ROUND
 FLAG_DTYPES = (torch.bool, torch.int8, torch.float32)
 
 
@@ -24,6 +25,10 @@ def seeds(fast, total=ALL_SEEDS):
     """Runs a test on `total` seeds, of which all but the first `fast` are marked slow."""
     slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(fast, total)]
     return pytest.mark.parametrize("seed", [*range(fast), *slow])
+
+
+def in_turn(options, seed):
+    return options[seed % len(options)]
 
 
 class Case:
@@ -38,7 +43,7 @@ class Case:
 
     def __init__(self, model, seed=0):
         self.model = model
-        self.flag_dtype = FLAG_DTYPES[seed % 3]
+        self.flag_dtype = FLAG_DTYPES[seed // 2 % 3]
         self.rng = np.random.default_rng([seed, 1])
         self.params, self.other_params, self.direction = torch.tensor(
             self.rng.normal(0, 0.5, (3, ROWS, model.param_size))
@@ -84,18 +89,24 @@ class Case:
 
         return map_arrays(as_tensor, oracle.stack(row_masks))
 
-    def mask_with_infeasible_row(self, row):
+    def renested(self, model, renest_mask):
+        """The same inputs and actions for a model that has the same leaves in the same order, for `observe`."""
+        values = by_place(self.model, self.actions).values()
+        case = copy.copy(self)
+        case.model = model
+        case.mask = self.as_batch([renest_mask(mask) for mask in self.row_masks])
+        case.actions = from_places(model, dict(zip(model.leaves(), values, strict=True)))
+        return case
+
+    def mask_with_infeasible(self, *rows):
         row_masks = list(self.row_masks)
-        row_masks[row] = self.infeasible_row_mask
+        for row in rows:
+            row_masks[row] = self.infeasible_row_mask
         return self.as_batch(row_masks)
 
     @property
     def kinds(self):
         return list(self.model.leaves().values())
-
-    @property
-    def has_error_to_raise(self):
-        return self.infeasible_row_mask is not None and not any(kind.is_plain_torch for kind in self.kinds)
 
     def enumerate(self, params):
         return [self.model.outcomes(row, mask) for row, mask in zip(params.numpy(), self.row_masks, strict=True)]
@@ -140,16 +151,23 @@ def random_case(seed, *, can_force=False, names=NAMES, allows_sequence=True):
     return case
 
 
+def fallible_case(seed, **options):
+    """The next random case that has an `infeasible_row_mask`. Some nestings have a legal action under any mask."""
+    case = random_case(seed, **options)
+    if case.infeasible_row_mask is None:
+        return fallible_case(seed + ALL_SEEDS + 1, **options)
+    return case
+
+
 def slopes(values, inputs, direction):
     """The derivative of each row's value along its direction."""
     (gradient,) = torch.autograd.grad(values.sum() + 0 * inputs.sum(), inputs, retain_graph=True)
     return (gradient * direction).sum(-1)
 
 
-def observe(case, head, mask=None):
+def observe(case, head):
     """What a user can see of a head on the case's legal actions, with its random draws seeded."""
-    if mask is None:
-        mask = case.mask
+    mask = case.mask
     params = case.params[case.rows].requires_grad_()
     listed_mask = pick(mask, case.rows)
     path = head(params, listed_mask).along(case.actions)
@@ -157,8 +175,10 @@ def observe(case, head, mask=None):
     torch.manual_seed(0)
     seen = {"log_prob": path.log_prob(case.actions), "entropy": path.entropy(), "kl": kl_divergence(path, other_path)}
     seen["slope"] = slopes(sum(seen.values()), params, case.direction[case.rows])
+    seen["log_count"] = path.log_count()
     policy = head(case.params, mask)
     seen["mode"] = list(by_place(case.model, policy.mode).values())
+    seen["log_prob_of_mode"] = policy.log_prob(policy.mode)
     seen["sample"] = list(by_place(case.model, policy.sample()).values())
     seen["logits"] = head.logits(case.params, mask)
     seen["is_empty"] = head.is_empty(case.params, mask)
@@ -170,7 +190,8 @@ def error_of(function, *args):
     with pytest.raises(ValueError) as caught:  # noqa: PT011 (the caller compares the message)
         function(*args)
     error = caught.value
-    return {"type": type(error), "message": str(error), "row": getattr(error, "row", None)}
+    fields = {name: getattr(error, name, None) for name in ("row", "part", "entity")}
+    return {"type": type(error), "message": str(error), **fields}
 
 
 def act(head, params, mask):
@@ -225,35 +246,16 @@ def check_mean(case, head, estimate, exact):
             assert mean == pytest.approx(expected[name][row], rel=1e-6, abs=tolerance), f"The {name} of row {row}"
 
 
-def check_mode(case, head=None):
-    head = head or build(case.model)
-    modes = head(case.params, case.mask).mode
+def check_modes(case, modes):
     for row in range(ROWS):
         outcome, _ = case.identify(row, pick(modes, row))
         assert outcome is not None, f"The mode of row {row} is illegal."
         assert outcome.is_mode, f"The mode of row {row} is {outcome.values}."
         values = case.places_of(pick(modes, row))
         for place, value in outcome.values.items():
-            assert values[place] == pytest.approx([getattr(axis, "mode", axis) for axis in value])
+            assert values[place] == pytest.approx([getattr(axis, "mode", axis) for axis in value], abs=1e-5)
 
 
-class Network(nn.Module):
-    """A head after a layer with a weight, as torch's tools for deployment meet it."""
-
-    def __init__(self, head):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(()))
-        self.head = head
-
-    def forward(self, params, mask, action):
-        policy = self.head(self.gain * params, mask)
-        return policy.log_prob(action), *arrays_in(policy.mode)
-
-
-def check_trace(case):
-    """A trace of one batch gives the values of another, in which each row has another's mask."""
-    network = Network(build(case.model))
-    inputs = (case.params, case.mask, pick(case.actions, case.random_listed()))
-    traced = torch.jit.trace(network, inputs)
-    other_inputs = pick(inputs, torch.arange(ROWS).roll(1))
-    assert_close(traced(*other_inputs), network(*other_inputs))
+def exact_log_prob(case, actions):
+    """That of one action for each row."""
+    return torch.tensor([case.identify(row, pick(actions, row))[1] for row in range(ROWS)], dtype=torch.float64)

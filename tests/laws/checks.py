@@ -35,18 +35,20 @@ def right_or_told(pattern):
 
 
 class Allocations(TorchDispatchMode):
-    """Adds up the bytes of the tensors that torch allocates, which stands for both time and memory.
+    """Counts torch's operations and adds up the bytes that they allocate, which stands for both time and memory.
 
-    It fails the test as soon as they pass `limit`, so that a blow-up does not exhaust the machine.
+    It fails the test as soon as the bytes pass `limit`, so that a blow-up does not exhaust the machine.
     """
 
     def __init__(self, limit=2**30):
         super().__init__()
         self.limit = limit
         self.bytes = 0
+        self.operations = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
+        self.operations += 1
         inputs = {storage.data_ptr() for storage in _storages((args, kwargs))}
         for storage in _storages(result):
             if storage.data_ptr() not in inputs:
@@ -60,9 +62,10 @@ def _storages(nested):
     return [leaf.untyped_storage() for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
-def bytes_of_a_step(head, rows, mask=None, limit=2**30):
+def cost_of_a_step(head, rows, mask=None, limit=2**30):
     """What it takes to act on a batch, greedily and not, and then to learn from it."""
     params = torch.randn(rows, head.param_size, requires_grad=True)
+    head(params, mask).sample()  # whatever a head works out only once is no part of a step
     with Allocations(limit) as allocations:
         with torch.no_grad():
             policy = head(params, mask)
@@ -70,4 +73,4 @@ def bytes_of_a_step(head, rows, mask=None, limit=2**30):
         path = head(params, mask).along(actions[0])
         loss = path.log_prob(actions[0]) + path.entropy()
         loss.sum().backward()
-    return allocations.bytes
+    return allocations

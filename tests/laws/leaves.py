@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -32,28 +32,35 @@ class Kind:
 
     Attributes:
         make: Builds the head.
+        make_large: Builds one whose own work outweighs a container's, for the law of cost.
         sizes: The number of values of a single choice, or a tuple with that of each axis: None for a continuous one.
         scores: `scores(params, mask)` maps each legal action, as a tuple, to its unnormalised log-probability.
             A continuous axis holds a `Normal`.
         draw_mask: `draw_mask(rng, draw_flags)` gives one row's mask, which may leave nothing legal. Each array in it
             has one dimension.
+        checks_flags: Whether its mask has flags, and it refuses a value other than 0 or 1 in them.
         is_uniform: Whether it has `on_empty="uniform"`.
         is_estimated: Whether its entropy and KL are estimated along a path.
-        is_plain_torch: Whether its distribution is torch's own, with no `along` and no checks.
-        invalid_masks: Masks that are faulty, and not just infeasible.
+        is_plain_torch: Whether its distribution is torch's own, which checks nothing.
+        invalid_limits: Entries that make a mask faulty, and not just infeasible.
     """
 
     name: str
     make: Callable
-    param_size: int
+    make_large: Callable
     sizes: int | tuple
     scores: Callable
     draw_mask: Callable
     can_force: bool = True
+    checks_flags: bool = True
     is_uniform: bool = False
     is_estimated: bool = False
     is_plain_torch: bool = False
-    invalid_masks: tuple = ()
+    invalid_limits: tuple = ()
+
+    @cached_property
+    def param_size(self):
+        return self.make().param_size
 
     @property
     def shape(self):
@@ -166,62 +173,104 @@ def gaussian_scores(params, mask):
 
 
 KINDS = [
-    Kind("categorical", partial(CategoricalHead, 3), 3, 3, choice_scores, flags(3)),
+    Kind(
+        "categorical",
+        make=partial(CategoricalHead, 3),
+        make_large=partial(CategoricalHead, 2000),
+        sizes=3,
+        scores=choice_scores,
+        draw_mask=flags(3),
+    ),
     Kind(
         "uniform_categorical",
-        partial(CategoricalHead, 2, on_empty="uniform"),
-        param_size=2,
+        make=partial(CategoricalHead, 2, on_empty="uniform"),
+        make_large=partial(CategoricalHead, 2000, on_empty="uniform"),
         sizes=2,
         scores=choice_scores,
         draw_mask=flags(2),
         is_uniform=True,
     ),
-    Kind("multi", partial(MultiCategoricalHead, (2, 3)), 5, (2, 3), partial(axes_scores, (2, 3)), flags(5)),
+    Kind(
+        "multi",
+        make=partial(MultiCategoricalHead, (2, 3)),
+        make_large=partial(MultiCategoricalHead, (20, 30) * 40),
+        sizes=(2, 3),
+        scores=partial(axes_scores, (2, 3)),
+        draw_mask=flags(5),
+    ),
     Kind(
         "uniform_multi",
-        partial(MultiCategoricalHead, (2, 2), on_empty="uniform"),
-        param_size=4,
+        make=partial(MultiCategoricalHead, (2, 2), on_empty="uniform"),
+        make_large=partial(MultiCategoricalHead, (20,) * 100, on_empty="uniform"),
         sizes=(2, 2),
         scores=partial(axes_scores, (2, 2), fills_empty_axes=True),
         draw_mask=lambda rng, draw_flags: draw_flags(4) & draw_flags(4),
         is_uniform=True,
     ),
-    Kind("joint", partial(JointHead, (2, 3)), 6, (2, 3), table_scores, flags(6)),
-    Kind("sequential", partial(JointHead, (2, 3), factorization="sequential"), 5, (2, 3), sequential_scores, flags(6)),
-    Kind("unimodal", partial(UnimodalHead, 3), 2, 3, poisson_scores, flags(3)),
-    Kind("subset", partial(SubsetHead, 3, 2), 3, (2, 2, 2), partial(subset_scores, 2, 2), flags(3)),
+    Kind(
+        "joint",
+        make=partial(JointHead, (2, 3)),
+        make_large=partial(JointHead, (40, 50)),
+        sizes=(2, 3),
+        scores=table_scores,
+        draw_mask=flags(6),
+    ),
+    Kind(
+        "sequential",
+        make=partial(JointHead, (2, 3), factorization="sequential"),
+        make_large=partial(JointHead, (40, 50), factorization="sequential"),
+        sizes=(2, 3),
+        scores=sequential_scores,
+        draw_mask=flags(6),
+    ),
+    Kind(
+        "unimodal",
+        make=partial(UnimodalHead, 3),
+        make_large=partial(UnimodalHead, 2000),
+        sizes=3,
+        scores=poisson_scores,
+        draw_mask=flags(3),
+    ),
+    Kind(
+        "subset",
+        make=partial(SubsetHead, 3, 2),
+        make_large=partial(SubsetHead, 30, 15),
+        sizes=(2, 2, 2),
+        scores=partial(subset_scores, 2, 2),
+        draw_mask=flags(3),
+    ),
     Kind(
         "knapsack",
-        partial(SubsetHead, 3, (0, 4)),
-        param_size=3,
+        make=partial(SubsetHead, 3, (0, 4)),
+        make_large=partial(SubsetHead, 30, (0, 15)),
         sizes=(2, 2, 2),
         scores=partial(subset_scores, 0, 4),
         draw_mask=subset_limits,
-        invalid_masks=({"high": [5]},),
+        invalid_limits=({"high": [5]},),
     ),
     Kind(
         "uniform_knapsack",
-        partial(SubsetHead, 3, (2, 4), on_empty="uniform"),
-        param_size=3,
+        make=partial(SubsetHead, 3, (2, 4), on_empty="uniform"),
+        make_large=partial(SubsetHead, 30, (2, 15), on_empty="uniform"),
         sizes=(2, 2, 2),
         scores=partial(subset_scores, 2, 4),
         draw_mask=lambda rng, draw_flags: subset_limits(rng, draw_flags) | {"high": rng.integers(2, 5, 1)},
         is_uniform=True,
-        invalid_masks=({"high": [5]},),
+        invalid_limits=({"high": [5]},),
     ),
     Kind(
         "budget",
-        partial(BudgetHead, (2, 3), (1, 3)),
-        param_size=5,
+        make=partial(BudgetHead, (2, 3), (1, 3)),
+        make_large=partial(BudgetHead, (51,) * 5, 50),
         sizes=(2, 3),
         scores=budget_scores,
         draw_mask=budget_limits,
-        invalid_masks=({"high": [4]}, {"low": [0]}, {"high": [math.nan]}),
+        invalid_limits=({"high": [4]}, {"low": [0]}, {"high": [math.nan]}),
     ),
     Kind(
         "ranking",
-        partial(RankingHead, 3, 2),
-        param_size=3,
+        make=partial(RankingHead, 3, 2),
+        make_large=partial(RankingHead, 500, 20),
         sizes=(3, 3),
         scores=ranking_scores,
         draw_mask=flags(3),
@@ -230,14 +279,41 @@ KINDS = [
     ),
     Kind(
         "bounded",
-        partial(BoundedHead, [-1.0, -1.0], [2.0, 2.0]),
-        param_size=4,
+        make=partial(BoundedHead, [-1.0, -1.0], [2.0, 2.0]),
+        make_large=partial(BoundedHead, [-1.0] * 10, [2.0] * 10),
         sizes=(None, None),
         scores=bounded_scores,
         draw_mask=box_limits,
-        invalid_masks=({"high": [1.0, 2.001]}, {"low": [math.nan, 0.0]}, {"high": [math.inf, 1.0]}),
+        checks_flags=False,
+        invalid_limits=({"high": [1.0, 2.001]}, {"low": [math.nan, 0.0]}, {"high": [math.inf, 1.0]}),
     ),
-    Kind("gaussian", partial(GaussianHead, 1), 2, (None,), gaussian_scores, flags(1), can_force=False),
-    Kind("own", partial(Sharpened, 3), 3, 3, lambda params, mask: choice_scores(2 * params, mask), flags(3)),
-    Kind("own_on_torch", partial(OnTorch, 2), 2, 2, choice_scores, flags(2), can_force=False, is_plain_torch=True),
+    Kind(
+        "gaussian",
+        make=partial(GaussianHead, 1),
+        make_large=partial(GaussianHead, 1000),
+        sizes=(None,),
+        scores=gaussian_scores,
+        draw_mask=flags(1),
+        can_force=False,
+    ),
+    Kind(
+        "own",
+        make=partial(Sharpened, 3),
+        make_large=partial(Sharpened, 2000),
+        sizes=3,
+        scores=lambda params, mask: choice_scores(2 * params, mask),
+        draw_mask=flags(3),
+        checks_flags=False,
+    ),
+    Kind(
+        "own_on_torch",
+        make=partial(OnTorch, 2),
+        make_large=partial(OnTorch, 2000),
+        sizes=2,
+        scores=choice_scores,
+        draw_mask=flags(2),
+        can_force=False,
+        checks_flags=False,
+        is_plain_torch=True,
+    ),
 ]

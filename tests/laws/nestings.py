@@ -9,16 +9,18 @@ from torch import nn
 
 from actiondist import AutoregressiveHead, CompositeHead, PerEntityHead
 from tests.laws.leaves import KINDS
-from tests.laws.oracle import Entities, Leaf, Parts, Sequence, is_choice, map_arrays, pick
+from tests.laws.oracle import Entities, Leaf, Parts, Sequence, is_choice, is_idle, map_arrays, pick
 
 NAMES = ("a", "b", "c")
-MAX_ACTIONS = 300  # with no mask, which bounds the cost of enumeration
 
 
-def draw_model(seed, kinds=KINDS, names=NAMES, *, allows_sequence=True):
-    """A nesting whose innermost leaf, depth and outermost container all cycle with the seed."""
+def draw_model(seed, kinds=KINDS, names=NAMES, *, allows_sequence=True, innermost=None, max_depth=3, max_actions=300):
+    """A nesting whose depth, outermost container and, unless it is given, innermost leaf all cycle with the seed.
+
+    With no mask it has at most `max_actions`, which bounds the cost of enumeration.
+    """
     rng = np.random.default_rng(seed)
-    depth = (3, 2, 3, 1, 3, 2, 3)[seed % 7]
+    depth = min(max_depth, (3, 2, 3, 1, 3, 2, 3)[seed % 7])
     outermost = (Sequence, Parts, Sequence, Entities, Parts)[seed % 5]
     if outermost is Sequence and not allows_sequence:
         outermost = Parts
@@ -29,10 +31,10 @@ def draw_model(seed, kinds=KINDS, names=NAMES, *, allows_sequence=True):
             if containers[-1] is Sequence:
                 options.append(Sequence)
             containers.append(_one_of(rng, options))
-        model = Leaf(kinds[seed % len(kinds)])
+        model = innermost or Leaf(kinds[seed % len(kinds)])
         for container in reversed(containers):
             model = _draw_container(rng, container, model, kinds, names)
-        if math.prod(map(_count_actions, model.leaves().values())) <= MAX_ACTIONS:
+        if math.prod(map(_count_actions, model.leaves().values())) <= max_actions:
             return model
 
 
@@ -98,27 +100,27 @@ def unwrapped(head):
     return head
 
 
-def build(model, wrap=unwrapped, wrap_leaf=None, *, default_scorers=False):
-    """The library's head in float64, with each head in it passed through `wrap`, or `wrap_leaf` if it is a leaf.
+def build(model, wrap=unwrapped, *, default_scorers=False):
+    """The library's head in float64, with each of its parts at any depth passed through `wrap`.
 
     With `default_scorers` an `AutoregressiveHead` has its own random layers, which the oracle knows nothing of.
     """
 
     def visit(node):
         if isinstance(node, Leaf):
-            return (wrap_leaf or wrap)(node.kind.make())
+            return node.kind.make()
         if isinstance(node, Entities):
-            return wrap(PerEntityHead(visit(node.part), node.n))
+            return PerEntityHead(wrap(visit(node.part)), node.n)
         keys = node.keys
-        heads = node.nest([visit(part) for part in node.parts])
+        heads = node.nest([wrap(visit(part)) for part in node.parts])
         only_if = {keys[i]: (keys[parent], values) for i, (parent, values) in node.only_if.items()}
         if isinstance(node, Parts):
-            return wrap(CompositeHead(heads, only_if=only_if, optional=[keys[i] for i in node.optional]))
+            return CompositeHead(heads, only_if=only_if, optional=[keys[i] for i in node.optional])
         given = {keys[i]: tuple(keys[parent] for parent in parents) for i, parents in node.given.items()}
         scorers = {key: Scorer(node.span(i), [keys[d] for d in node.drivers(i)]) for i, key in enumerate(keys)}
         if default_scorers:
             scorers = None
-        return wrap(AutoregressiveHead(heads, node.param_size, given=given, scorers=scorers, only_if=only_if))
+        return AutoregressiveHead(heads, node.param_size, given=given, scorers=scorers, only_if=only_if)
 
     return visit(model).double()
 
@@ -142,6 +144,41 @@ def from_places(model, values, place=()):
         entities = [from_places(model.part, values, (*place, i)) for i in range(model.n)]
         return map_arrays(lambda *each: torch.stack(each, 1), *entities)
     return model.nest([from_places(part, values, (*place, i)) for i, part in enumerate(model.parts)])
+
+
+def edit_masks(model, mask, leaf, edit):
+    """The mask, with `edit` applied to that of this `Leaf`."""
+    if model is leaf:
+        return edit(mask)
+    if isinstance(model, Leaf):
+        return mask
+    if isinstance(model, Entities):
+        return edit_masks(model.part, mask, leaf, edit)
+    parts = zip(model.parts, model.unnest(mask), strict=True)
+    return model.nest([edit_masks(part, own_mask, leaf, edit) for part, own_mask in parts])
+
+
+def params_of(model, leaf):
+    """For each of a row's parameters, whether a leaf of this very `Kind` reads it."""
+    return [kind is leaf.kind for kind in model.leaves().values() for _ in range(kind.param_size)]
+
+
+def idle_params(model, mask):
+    """For each of a row's parameters, whether it belongs to an idle entity or to an optional part that is off."""
+    if isinstance(model, Leaf):
+        return [False] * model.param_size
+    if isinstance(model, Entities):
+        parts = [(model.part, pick(mask, i), True) for i in range(model.n)]
+    else:
+        masks = model.unnest(mask)
+        parts = [(part, masks[i], i in model.optional) for i, part in enumerate(model.parts)]
+    flags = []
+    for part, own_mask, may_be_idle in parts:
+        if may_be_idle and is_idle(own_mask):
+            flags += [True] * part.param_size
+        else:
+            flags += idle_params(part, own_mask)
+    return flags
 
 
 def needs_sampling(model):

@@ -9,22 +9,25 @@ from torch.distributions import kl_divergence
 import actiondist
 from tests.laws import oracle
 from tests.laws.cases import (
+    ROUND,
     ROWS,
     act,
     check_entropy,
     check_log_prob,
     check_mean,
-    check_mode,
+    check_modes,
+    fallible_case,
     random_case,
     seeds,
     slopes,
 )
 from tests.laws.checks import assert_close
+from tests.laws.leaves import KINDS
 from tests.laws.nestings import build
 from tests.laws.oracle import pick
 
 
-@seeds(48)
+@seeds(2 * ROUND)
 def test_log_prob_and_its_gradient(seed):
     case = random_case(seed)
     head = build(case.model)
@@ -40,7 +43,7 @@ def test_log_prob_and_its_gradient(seed):
     assert_close(slopes(log_prob, params, case.direction[case.rows]), expected, 1e-6)
 
 
-@seeds(32)
+@seeds(ROUND)
 def test_the_actions_of_other_rows_are_impossible_where_illegal(seed):
     case = random_case(seed)
     actions = pick(case.actions, torch.randint(len(case.rows), (4 * ROWS,)))
@@ -50,30 +53,31 @@ def test_the_actions_of_other_rows_are_impossible_where_illegal(seed):
     assert log_prob.tolist() == pytest.approx(expected)
 
 
-@seeds(32)
+@seeds(ROUND)
 def test_entropy_and_its_gradient(seed):
     check_entropy(random_case(seed))
 
 
-@seeds(32)
+@seeds(ROUND)
 def test_kl_and_its_gradient(seed):
     case = random_case(seed)
     check_mean(case, build(case.model), kl_divergence, oracle.kl)
 
 
-@seeds(48)
+@seeds(2 * ROUND)
 def test_mode(seed):
-    check_mode(random_case(seed))
+    case = random_case(seed)
+    check_modes(case, build(case.model)(case.params, case.mask).mode)
 
 
-@seeds(32)
+@seeds(ROUND)
 def test_count(seed):
     case = random_case(seed)
     path = build(case.model)(*case.listed_inputs()).along(case.actions)
     assert_close(path.log_count(), case.expected("log_count"), 1e-5)
 
 
-@seeds(32)
+@seeds(ROUND)
 def test_samples_follow_log_prob(seed):
     case = random_case(seed)
     head = build(case.model)
@@ -86,18 +90,29 @@ def test_samples_follow_log_prob(seed):
         assert surprise[:, row].mean().item() == pytest.approx(oracle.entropy(case.outcomes[row]), abs=tolerance)
 
 
-@seeds(32)
-def test_a_row_with_no_legal_action_is_found_and_named(seed):
+@seeds(ROUND)
+def test_a_row_with_a_legal_action_is_not_empty(seed):
     case = random_case(seed)
-    head = build(case.model)
     # A part that falls back to uniform has nothing legal either, so such rows may count as empty.
     is_sound = torch.tensor([not any(outcome.fallbacks for outcome in row) for row in case.outcomes])
-    assert not head.is_empty(case.params, case.mask)[is_sound].any()
-    if not case.has_error_to_raise:
-        return
-    mask = case.mask_with_infeasible_row(3)
+    assert not build(case.model).is_empty(case.params, case.mask)[is_sound].any()
+
+
+@seeds(ROUND)
+def test_a_row_with_no_legal_action_is_found_and_named(seed):
+    case = fallible_case(seed)
+    head = build(case.model)
+    mask = case.mask_with_infeasible(3)
     assert head.is_empty(case.params, mask)[3]
     with pytest.raises(ValueError, match="row 3") as caught:
         act(head, case.params, mask)
     assert isinstance(caught.value, actiondist.NoLegalAction)
-    assert caught.value.row[0] == 3
+    assert caught.value.row == (3,)
+    assert caught.value.rows.tolist() == [False, False, False, True, False]
+
+
+def test_every_public_head_is_in_the_nestings():
+    members = [getattr(actiondist, name) for name in actiondist.__all__]
+    heads = {member.__name__ for member in members if isinstance(member, type) and issubclass(member, actiondist.Head)}
+    leaves = {type(kind.make()).__name__ for kind in KINDS}
+    assert heads - leaves == {"Head", "AutoregressiveHead", "CompositeHead", "PerEntityHead"}

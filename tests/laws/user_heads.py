@@ -95,4 +95,20 @@ class Forwarder(ReleasedForwarder):
         return self.inner.declare_mask(example)
 
 
-FORWARDERS = [Forwarder, ReleasedForwarder]
+class PlainForwarder:
+    """Forwards every public member, and is neither a `Head` nor a module."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, params, mask=None):
+        return self.inner(params, mask)
+
+    def __getattr__(self, name):
+        if name not in PUBLIC_MEMBERS:
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+
+PUBLIC_MEMBERS = {name for name in [*vars(Head), "param_size"] if not name.startswith("_")}
+FORWARDERS = [Forwarder, PlainForwarder, ReleasedForwarder]

@@ -8,20 +8,20 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from actiondist import AutoregressiveHead, BudgetHead, CategoricalHead, CompositeHead, RankingHead
 from actiondist_gym import Decoder
-from tests.laws.checks import Allocations, bytes_of_a_step, right_or_told
+from tests.laws.checks import Allocations, cost_of_a_step, right_or_told
 
 
 @pytest.mark.parametrize("container", [CompositeHead, AutoregressiveHead])
 def test_a_budget_under_only_if_costs_what_it_costs_alone(container):
     budget = BudgetHead([201] * 10, 200)
     head = container({"kind": CategoricalHead(2), "budget": budget}, only_if={"budget": ("kind", 1)})
-    alone = bytes_of_a_step(budget, rows=16)
-    assert bytes_of_a_step(head, rows=16) < 2 * alone
+    alone = cost_of_a_step(budget, rows=16).bytes
+    assert cost_of_a_step(head, rows=16).bytes < 2 * alone
 
 
 def test_a_ranking_is_linear_in_its_length():
-    short = bytes_of_a_step(RankingHead(100, 100), rows=4)
-    long = bytes_of_a_step(RankingHead(400, 400), rows=4)
+    short = cost_of_a_step(RankingHead(100, 100), rows=4).bytes
+    long = cost_of_a_step(RankingHead(400, 400), rows=4).bytes
     assert long < 6 * short  # linear is 4 times, and quadratic 16
 
 

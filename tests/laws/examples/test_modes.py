@@ -9,8 +9,9 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 from actiondist import AutoregressiveHead, BoundedHead, CategoricalHead, LegalIndices, RankingHead, SubsetHead
-from tests.laws.cases import Case, check_trace
+from tests.laws.cases import Case
 from tests.laws.checks import assert_close
+from tests.laws.deployment import allows_tracing, check_trace
 from tests.laws.leaves import KINDS
 from tests.laws.oracle import Leaf
 
@@ -119,7 +120,7 @@ def test_log_prob_under_indices_runs_in_onnx():
     assert_close(torch.tensor(log_prob), model(**inputs), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*:DeprecationWarning")
+@allows_tracing
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_a_trace_holds_for_other_masks(kind):
     check_trace(Case(Leaf(kind)))

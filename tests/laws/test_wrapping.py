@@ -1,0 +1,78 @@
+"""A head that forwards the public members to a built-in one cannot be told from it."""
+
+import dataclasses
+
+import torch
+
+from tests.laws.cases import ROUND, act, error_of, fallible_case, in_turn, observe, random_case, seeds
+from tests.laws.checks import assert_close
+from tests.laws.deployment import act_and_measure, make_decoder, observation
+from tests.laws.nestings import build
+from tests.laws.user_heads import FORWARDERS, PUBLIC_MEMBERS, Forwarder, ReleasedForwarder
+
+
+def build_forwarded(model, seed):
+    """Every head at every depth is behind a forwarder."""
+    forwarder = in_turn(FORWARDERS, seed)
+    return forwarder(build(model, forwarder))
+
+
+def test_the_forwarder_has_every_public_member():
+    own_members = {*vars(Forwarder), *vars(ReleasedForwarder), "param_size", "follows_paths"}
+    assert own_members >= PUBLIC_MEMBERS
+
+
+@seeds(2 * ROUND)
+def test_values(seed):
+    case = random_case(seed)
+    seen = observe(case, build_forwarded(case.model, seed))
+    assert_close(seen["log_prob"], case.expected("log_prob"))
+    assert_close(seen, observe(case, build(case.model)))
+
+
+@seeds(ROUND)
+def test_errors(seed):
+    case = fallible_case(seed)
+    mask = case.mask_with_infeasible(3)
+    expected = error_of(act, build(case.model), case.params, mask)
+    assert error_of(act, build_forwarded(case.model, seed), case.params, mask) == expected
+
+
+@seeds(ROUND)
+def test_force(seed):
+    case = random_case(seed, can_force=True)
+    head = build_forwarded(case.model, seed)
+    params, mask = case.listed_inputs()
+    is_forced = case.rows % 2 == 0
+    forced_mask = head.force(mask, head(params, mask).sample(), is_forced)
+    policy = head(params, forced_mask)
+    assert_close(policy.log_prob(case.actions)[~is_forced], case.expected("log_prob")[~is_forced])
+    assert_close(policy.log_prob(policy.sample())[is_forced], torch.zeros(is_forced.sum()))
+
+
+@seeds(ROUND)
+def test_a_container_describes_itself_alike(seed):
+    model = random_case(seed).model
+    found = dataclasses.asdict(build(model, Forwarder).spec)
+    expected = dataclasses.asdict(build(model).spec)
+    assert_close(found.pop("example"), expected.pop("example"))
+    assert found == expected
+
+
+def refusal_of_q_learning(decoder):
+    try:
+        _ = decoder.table
+    except ValueError as error:
+        return type(error)
+    return None
+
+
+@seeds(ROUND)
+def test_a_decoders_actions_metrics_and_refusals(seed):
+    case = fallible_case(seed)
+    built_in = make_decoder(case)
+    forwarded = make_decoder(case, build_forwarded(case.model, seed))
+    assert_close(act_and_measure(case, forwarded), act_and_measure(case, built_in))
+    assert refusal_of_q_learning(forwarded) == refusal_of_q_learning(built_in)
+    obs = observation(case.mask_with_infeasible(3))
+    assert error_of(forwarded, case.params, obs) == error_of(built_in, case.params, obs)
