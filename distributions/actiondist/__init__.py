@@ -7,7 +7,6 @@ from actiondist._errors import InvalidInput, NoLegalAction
 from actiondist.distributions._categorical import JointCategorical, MaskedCategorical, MultiCategorical
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.heads._autoregressive import AutoregressiveHead
-from actiondist.heads._bounded import BoundedHead
 from actiondist.heads._budget import BudgetHead, SubsetHead
 from actiondist.heads._categorical import CategoricalHead, MultiCategoricalHead
 from actiondist.heads._composite import CompositeHead
@@ -15,13 +14,17 @@ from actiondist.heads._gaussian import GaussianHead
 from actiondist.heads._head import Head
 from actiondist.heads._joint import JointHead
 from actiondist.heads._per_entity import PerEntityHead
-from actiondist.heads._ranking import RankingHead
 from actiondist.heads._spec import HeadSpec
 from actiondist.heads._transforms import Bias, Ordinal, Temperature
 from actiondist.heads._unimodal import UnimodalHead
 from actiondist.masks._indices import mask_from_indices
 from actiondist.masks._legal_indices import LegalIndices
 from actiondist.masks._parsed import Limits
+
+# isort: split
+# These are written with the public names above, so they come last.
+from actiondist.heads._bounded import BoundedHead
+from actiondist.heads._ranking import RankingHead
 
 __all__ = [
     "ActionDistribution",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from actiondist._tensors import as_scores, as_tensor, can_check
+from actiondist._tensors import as_scores, as_tensor, can_check, widest_float
 from actiondist._types import Action, ActionLike, ArrayLike, Mask
 from actiondist.distributions._distribution import sum_along_path
 from actiondist.masks._forms import MaskForm
@@ -22,6 +22,7 @@ __all__ = [
     "read_bounds",
     "read_flags",
     "sum_along_path",
+    "widest_float",
 ]
 
 

@@ -13,7 +13,7 @@ from torch.distributions import kl_divergence
 from torch.utils.checkpoint import checkpoint
 
 from actiondist import AutoregressiveHead, Bias, BudgetHead, CategoricalHead, CompositeHead, Ordinal, SubsetHead
-from actiondist.distributions import _budget, _totals
+from actiondist.distributions import _convolution_tree, _engines
 from actiondist.testing import check_head
 from tests.chance import LEVEL
 
@@ -39,9 +39,9 @@ CASES = {
 
 @pytest.fixture(params=["numpy", "tree", "tree of loops", "chain"], autouse=True)
 def engine(request, monkeypatch):
-    monkeypatch.setattr(_budget, "_FEW_AXES", 64 if request.param == "numpy" else 0)
-    monkeypatch.setattr(_budget, "tree_pays", lambda *_: request.param != "chain")
-    monkeypatch.setattr(_totals, "_FEW", 0 if request.param == "tree of loops" else 1500)
+    monkeypatch.setattr(_engines, "MAX_SINGLE_ROW_AXES", 64 if request.param == "numpy" else 0)
+    monkeypatch.setattr(_engines, "tree_is_faster", lambda *_: request.param != "chain")
+    monkeypatch.setattr(_convolution_tree, "MAX_AT_ONCE", 0 if request.param == "tree of loops" else 1500)
 
 
 one_engine = pytest.mark.parametrize("engine", ["numpy"], indirect=True)

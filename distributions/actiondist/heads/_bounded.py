@@ -1,20 +1,35 @@
-"""The head for a continuous action within limits that move."""
+"""The head for a continuous action within limits that move.
+
+This module uses public names only, as a user's would.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+import reprlib
+from collections.abc import Hashable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._checks import NoLegalAction, first_true, name_row
-from actiondist._tensors import Action, Mask, as_scores, brief, can_check, constant, widest_float
+from actiondist import Head, HeadSpec, InvalidInput, Limits, NoLegalAction
+from actiondist.authoring import (
+    ActionLike,
+    ArrayLike,
+    Mask,
+    as_scores,
+    as_tensor,
+    can_check,
+    read_bounds,
+    read_flags,
+    widest_float,
+)
 from actiondist.distributions._truncated import TruncatedGaussian
-from actiondist.heads._gaussian import gaussian_logits, numbers_of
-from actiondist.heads._head import Head
-from actiondist.masks._flags import as_flags, join
-from actiondist.masks._limits import read_bounds
+
+_MAX_BOUND = 1e30  # leaves room in float32 for a mean that is far outside the box
+_MAX_LOG_STD = 20.0  # keeps the variance and its inverse finite
 
 
 class BoundedHead(Head):
@@ -24,93 +39,181 @@ class BoundedHead(Head):
     centre. The mask is a dict of this state's `low` and `high`, each shaped like the action and within the head's.
     Where they are equal the axis is forced, and adds 0 to the log-probability, entropy, KL and gradient.
 
+    A row whose limits are out of order is infeasible. A limit that is NaN or outside the head's is invalid.
+
     Args:
         low: The lowest action that any state allows. Its shape, broadcast with that of `high`, is the action's.
-        high: The highest.
+        high: The highest. Both must be less than 1e30 in size.
 
     Examples:
         >>> BoundedHead([0.0], [10.0])(torch.zeros(2), {"high": [2.0]}).mode
         tensor([2.])
     """
 
-    _low: tuple[float, ...]
-    _high: tuple[float, ...]
-
-    def __init__(self, low: Any, high: Any) -> None:
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
         super().__init__()
-        self.shape = torch.Size(np.broadcast_shapes(np.shape(low), np.shape(high)))
+        lows, highs = np.broadcast_arrays(_as_array(low), _as_array(high))
+        given = f"{reprlib.repr(low)} and {reprlib.repr(high)}"
+        if not np.isfinite([lows, highs]).all() or (lows > highs).any():
+            raise ValueError(f"low and high must be finite and in that order, not {given}.")
+        if (np.abs([lows, highs]) >= _MAX_BOUND).any():
+            raise ValueError(
+                f"low and high must be less than {_MAX_BOUND:g} in size, not {given}. The network's output is in units "
+                "of half the box, so give the widest limits that can really occur: BoundedHead(low, high)."
+            )
+        self.shape = torch.Size(lows.shape)
         self.param_size = 2 * self.shape.numel()
-        self._low, self._high = numbers_of(low, self.shape), numbers_of(high, self.shape)
-        if not (np.abs([self._low, self._high]) < 1e30).all() or np.greater(self._low, self._high).any():
-            raise ValueError(f"low and high must be finite and in that order, not {brief(low)} and {brief(high)}.")
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"low": np.reshape(self._low, self.shape).tolist(), "high": np.reshape(self._high, self.shape).tolist()}
+        # Flat Python floats and not buffers, which casting the module would round. Pickles hold them by these names.
+        self._low: tuple[float, ...] = tuple(lows.ravel().tolist())
+        self._high: tuple[float, ...] = tuple(highs.ravel().tolist())
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.shape)}"
 
+    @property
+    def spec(self) -> HeadSpec:
+        shape = tuple(self.shape)
+        limit_shapes: dict[tuple[Hashable, ...], tuple[int, ...]] = {("low",): shape, ("high",): shape}
+        return dataclasses.replace(super().spec, limit_shapes=limit_shapes, on_empty="raise")
+
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The Gaussian's means and log standard deviations, and then the lower and upper limits."""
         params = as_scores(params, self.param_size, "params")
-        low, high, faulty = self._limits(params, mask)
-        if can_check(faulty) and faulty.any():
-            *row, axis = where = first_true(faulty)
-            raise NoLegalAction(
-                f"No legal action in {name_row(row)}, axis {axis}: its limits, {low[tuple(where)]:g} to "
-                f"{high[tuple(where)]:g}, must be in that order and within the head's, {self._low[axis]:g} to "
-                f"{self._high[axis]:g}."
-            )
-        box = list(zip(self._low, self._high, strict=True))
-        center, scale = tuple([(a + b) / 2 for a, b in box]), tuple([(b - a) / 2 or 1.0 for a, b in box])
-        return join([gaussian_logits(params, center, scale), *_round_inwards(low, high, params.dtype)])
+        box = self._box(params)
+        low, high = self._limits(params, mask, box)
+        if mask is not None:
+            self._check_limits(low, high, box)
+        mean, log_std = _gaussian(params, box)
+        high = torch.maximum(low, high)  # they may be in order in float32 alone
+        low, high = _round_inwards(low, high, params.dtype)
+        return torch.cat(torch.broadcast_tensors(mean, log_std, low, high), -1)
 
     def distribution(self, logits: Tensor) -> TruncatedGaussian:
-        return TruncatedGaussian(as_scores(logits, 4 * self.shape.numel()), tuple(self.shape))
+        logits = as_scores(logits, 4 * self.shape.numel())
+        return TruncatedGaussian(logits.clone(), tuple(self.shape))
 
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
-        where = as_flags(where, name="condition").unsqueeze(-1)
-        low, high, _ = self._limits(where, mask)
-        given = read_bounds({"low": action}, tuple(self.shape), where)["low"]
-        value = given.unsqueeze(-1).flatten(-1 - len(self.shape)).to(low)
-        clash = where & ~((value.float() >= low.float()) & (value.float() <= high.float()))
-        if can_check(clash) and clash.any():
-            raise NoLegalAction(
-                f"The forced action is illegal in {name_row(first_true(clash)[:-1])}. Force it only where the "
-                "limits allow it."
-            )
-        limits = {"low": torch.where(where, value, low), "high": torch.where(where, value, high)}
-        return {key: flat.reshape(flat.shape[:-1] + self.shape) for key, flat in limits.items()}
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Limits:
+        """Both limits become the action. The other rows keep theirs."""
+        condition = as_tensor(where).unsqueeze(-1)  # its batch shape stands for that of params
+        is_forced = read_flags(condition, 1, condition)
+        box = self._box(is_forced)
+        low, high = self._limits(is_forced, mask, box)
+        value = self._flatten(read_bounds({"low": action}, self.shape, is_forced)["low"]).to(low)
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
-        return None if mask is None else read_bounds(mask, tuple(self.shape), params)
+        is_illegal = (is_forced & ~_is_within(value, low, high)).any(-1)
+        if can_check(is_illegal):
+            self._check_are_valid(low, high, box, is_forced)
+            if is_illegal.any():
+                raise NoLegalAction(
+                    "The forced action is illegal in {row}. Force it only where the limits allow it.", rows=is_illegal
+                )
+        forced = Limits()
+        forced["low"] = self._unflatten(torch.where(is_forced, value, low))
+        forced["high"] = self._unflatten(torch.where(is_forced, value, high))
+        return forced
+
+    def read_mask(self, mask: Mask, params: Tensor) -> Limits | None:
+        if mask is None:
+            return None
+        return read_bounds(mask, self.shape, params)
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        return self._limits(params, mask)[2].any(-1)
+        box = self._box(params)
+        low, high = self._limits(params, mask, box)
+        return _is_out_of_order(low, high).any(-1) & ~_is_invalid(low, high, box).any(-1)
 
-    def _limits(self, params: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor]:
-        """This state's, flat, and the axes on which they are faulty."""
-        mask, wide = self.read_mask(mask, params) or {}, widest_float(params)
-        own = [constant(each, params, wide).expand(*params.shape[:-1], -1) for each in (self._low, self._high)]
-        low, high = torch.broadcast_tensors(
-            *[
-                mask[key].detach().unsqueeze(-1).flatten(-1 - len(self.shape)).to(wide) if key in mask else default
-                for key, default in zip(("low", "high"), own, strict=True)
-            ]
+    def _box(self, like: Tensor) -> Tensor:
+        """The head's own lower and upper limits, `(2, axes)`."""
+        return torch.tensor([self._low, self._high], dtype=widest_float(like), device=like.device)
+
+    def _limits(self, params: Tensor, mask: Mask, box: Tensor) -> tuple[Tensor, Tensor]:
+        """This state's lower and upper limits, each `(..., axes)`."""
+        low, high = box.expand(*params.shape[:-1], -1, -1).unbind(-2)
+        limits = self.read_mask(mask, params)
+        if limits is None:
+            return low, high
+        if "low" in limits:
+            low = self._flatten(limits["low"].detach()).to(box)
+        if "high" in limits:
+            high = self._flatten(limits["high"].detach()).to(box)
+        shape = torch.broadcast_shapes(low.shape, high.shape)
+        return low.expand(shape), high.expand(shape)
+
+    def _check_limits(self, low: Tensor, high: Tensor, box: Tensor) -> None:
+        if not can_check(low):
+            return
+        in_order = torch.stack(torch.broadcast_tensors(box[0], low, high, box[1])).float()
+        if (in_order[:-1] <= in_order[1:]).all():
+            return
+        self._check_are_valid(low, high, box)
+        is_infeasible = _is_out_of_order(low, high)
+        raise NoLegalAction(self._describe(low, high, is_infeasible), rows=is_infeasible.any(-1))
+
+    def _check_are_valid(self, low: Tensor, high: Tensor, box: Tensor, is_live: Tensor | bool = True) -> None:
+        is_invalid = _is_invalid(low, high, box) & is_live
+        if is_invalid.any():
+            raise InvalidInput(self._describe(low, high, is_invalid), rows=is_invalid.any(-1))
+
+    def _describe(self, low: Tensor, high: Tensor, is_faulty: Tensor) -> str:
+        """The message for the first faulty axis."""
+        index = tuple(map(int, is_faulty.nonzero()[0]))
+        axis = index[-1]
+        return (
+            f"No legal action in {{row}}, axis {axis}: its limits, {low[index]:g} to {high[index]:g}, must be in that "
+            f"order and within the head's, {self._low[axis]:g} to {self._high[axis]:g}."
         )
-        # In float32, as an observation may hold them.
-        fits = (own[0].float() <= low.float()) & (low.float() <= high.float()) & (high.float() <= own[1].float())
-        return low, torch.where(fits, torch.maximum(low, high), high), ~fits
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        """From `(..., *shape)` to `(..., axes)`. The shape may be `()`."""
+        return values.unsqueeze(-1).flatten(-1 - len(self.shape))
+
+    def _unflatten(self, values: Tensor) -> Tensor:
+        return values.reshape(values.shape[:-1] + self.shape)
+
+
+def _as_array(value: ArrayLike) -> NDArray[np.float64]:
+    if isinstance(value, Tensor):
+        value = value.tolist()
+    return np.asarray(value, float)
+
+
+# Limits are compared in float32, since an observation may hold them so.
+
+
+def _is_within(value: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return (low.float() <= value.float()) & (value.float() <= high.float())
+
+
+def _is_out_of_order(low: Tensor, high: Tensor) -> Tensor:
+    return low.float() > high.float()
+
+
+def _is_invalid(low: Tensor, high: Tensor, box: Tensor) -> Tensor:
+    """The axes on which a limit is NaN or outside the box."""
+    return ~(_is_within(low, box[0], box[1]) & _is_within(high, box[0], box[1]))
+
+
+def _gaussian(params: Tensor, box: Tensor) -> tuple[Tensor, Tensor]:
+    """The means and log standard deviations, from `params` in units of half the box and from its centre."""
+    if can_check(params) and not params.isfinite().all():
+        *row, slot = map(int, (~params.isfinite()).nonzero()[0])
+        raise InvalidInput(f"Parameter {slot} of a Gaussian is NaN or infinite in {{row}}.", row=row)
+    lowest, highest = box.unbind()
+    centre = ((lowest + highest) / 2).to(params.dtype)
+    unit = torch.where(lowest < highest, (highest - lowest) / 2, 1.0).to(params.dtype)
+    mean, log_std = params.clone().chunk(2, -1)  # the backward pass reads them, and the caller may edit theirs
+    return centre + unit * mean, log_std.clamp(-_MAX_LOG_STD, _MAX_LOG_STD) + unit.log()
 
 
 def _round_inwards(low: Tensor, high: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """So that a sample is within the limits as they were given, if `dtype` has any number between them."""
-    first, last = low.to(dtype), high.to(dtype)
+    """Casts the limits, so that a sample is within them as they were given, if `dtype` has any number between them."""
     if dtype == low.dtype:
-        return first, last
+        return low, high
+    nearest_low = low.to(dtype)
+    nearest_high = high.to(dtype)
     step = torch.finfo(dtype).eps  # one unit in the last place, or two; `nextafter` does not export
-    inner_first = torch.where(first < low, first + first.abs() * step, first)
-    inner_last = torch.where(last > high, last - last.abs() * step, last)
-    has_room = inner_first <= inner_last
+    inner_low = torch.where(nearest_low < low, nearest_low + nearest_low.abs() * step, nearest_low)
+    inner_high = torch.where(nearest_high > high, nearest_high - nearest_high.abs() * step, nearest_high)
+    has_room = inner_low <= inner_high
     middle = ((low + high) / 2).to(dtype)
-    return torch.where(has_room, inner_first, middle), torch.where(has_room, inner_last, middle)
+    return torch.where(has_room, inner_low, middle), torch.where(has_room, inner_high, middle)

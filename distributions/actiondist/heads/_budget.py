@@ -2,179 +2,241 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from actiondist._checks import NoLegalAction, check_logits, first_true, name_row
-from actiondist._tensors import (
-    Action,
-    Mask,
-    OnEmpty,
-    Sizes,
-    as_on_empty,
-    as_scores,
-    as_sizes,
-    brief,
-    can_check,
-    constant,
-)
-from actiondist.distributions._budget import Budget, by_axis, nothing_fits
+from actiondist._errors import InvalidInput, NoLegalAction, first_true
+from actiondist._tensors import as_on_empty, as_scores, as_sizes, as_tensor, brief, can_check, constant
+from actiondist._types import ActionLike, ArrayLike, Mask, OnEmpty, Shape, Sizes
+from actiondist.distributions._budget import Budget, check_budget, check_scores, has_legal_action
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms, as_transforms, needs_axes
 from actiondist.heads._categorical import MultiCategoricalHead
-from actiondist.heads._head import Head
-from actiondist.masks._flags import join, shape_of
+from actiondist.heads._head import Head, overrides
+from actiondist.heads._spec import HeadSpec, KeyPath
+from actiondist.masks._flags import join
 from actiondist.masks._forms import MaskForm
-from actiondist.masks._limits import Total, read_totals
+from actiondist.masks._limits import check_whole_numbers, for_each_value, is_not_whole, read_totals
+from actiondist.masks._parsed import LIMIT_KEYS, Limits, is_blank
+
+Total = int | tuple[int, int]
 
 MAX_TOTAL = 10_000
 
 
 class LimitedHead(Head):
-    """Independent axes, conditioned on the total of their costs."""
+    """Independent axes, conditioned on the total of their costs. A subset has an axis of two values for each item.
 
-    _form: MaskForm
-    _costs: tuple[int, ...]
-    _total: tuple[int, int]
-    _on_empty: OnEmpty
+    A row is invalid if a limit or cost is not a whole number, or a limit is outside the head's. The exception is a
+    row that its flags switch off: it is padding, whose numbers may be anything.
+    """
 
-    def __init__(self, form: MaskForm, total: Total, costs: Any, transforms: AxisTransforms, on_empty: OnEmpty) -> None:
+    _derived = ("_form", "_costs", "_total", "_on_empty")
+
+    def __init__(
+        self, form: MaskForm, total: Total, costs: ArrayLike | None, transforms: AxisTransforms, on_empty: OnEmpty
+    ) -> None:
         super().__init__()
-        self.nvec, self.param_size, self.transforms = form.sizes, sum(transforms.sizes), transforms
-        self._form, self._total, self._on_empty = form, _as_total(total), as_on_empty(on_empty)
-        given = np.asarray([value for n in self.nvec for value in range(n)] if costs is None else costs)
-        if given.shape != (sum(self.nvec),) or (given < 0).any() or (given % 1 != 0).any():
-            raise ValueError(
-                f"costs must be {sum(self.nvec)} whole numbers, 0 or more, one per slot, not {brief(costs)}."
-            )
-        self._costs = tuple(given.astype(int).tolist())
-        if self._cannot_fit(self._uniform(torch.zeros((), device="cpu"))):
+        self.nvec = form.sizes
+        self.param_size = sum(transforms.sizes)
+        self.transforms = transforms
+        self._form = form
+        self._total = _as_total(total)
+        self._on_empty = as_on_empty(on_empty)
+        self._costs = _as_costs(costs, self.nvec)
+        if self._is_infeasible(self._uniform_logits(torch.zeros((), device="cpu"))):
             raise ValueError(f"No action of the sizes {brief(self.nvec)} has costs that add up to {total}.")
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, object]:
         return {"transforms": self.transforms.as_given(), "on_empty": self._on_empty}
 
-    def forward(self, params: Tensor, mask: Mask = None) -> Any:
-        has_limits = isinstance(mask, Mapping) and any(key != "legal" for key in mask)
-        if has_limits or self._overrides(LimitedHead, "logits", "distribution"):
+    @property
+    def spec(self) -> HeadSpec:
+        limit_shapes: dict[KeyPath, Shape] = {("low",): (1,), ("high",): (1,), ("costs",): (self.param_size,)}
+        return dataclasses.replace(super().spec, limit_shapes=limit_shapes, on_empty=self._on_empty)
+
+    def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
+        if self._on_empty == "uniform" or overrides(self, LimitedHead, "logits", "distribution"):
             return super().forward(params, mask)
-        # The same, but it sees whether anything fits only once, as it builds the distribution.
-        policy = self._budget(self._unchecked(params, mask), check=False)
-        is_sound = policy._is_sound() if can_check(policy.logits) else self._on_empty == "raise"
-        return policy if is_sound else super().forward(params, mask)
+        # The distribution finds infeasible rows and faulty scores at no cost, so `logits` need not look for them.
+        return self.distribution(self._valid_logits(params, mask))
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The scores after the transforms, -inf where illegal, and then the costs and the two limits."""
-        logits = self._unchecked(params, mask)
-        if self._on_empty == "uniform":
-            logits = torch.where(self._cannot_fit(logits).unsqueeze(-1), self._uniform(logits), logits)
-        if not can_check(logits):
+        logits = self._valid_logits(params, mask)
+        if self._on_empty == "raise":
+            check_budget(logits, self.nvec, self._total[1])
             return logits
-        if not logits.detach().amax(-1).lt(math.inf).all():
-            check_logits(logits[..., : len(self._costs)], self.nvec)
-        if self._on_empty == "raise" and (empty := self._cannot_fit(logits)).any():
-            row = first_true(empty)
-            low, high = logits[tuple(row)][-2:].tolist()
-            if low < self._total[0] or high > self._total[1]:
-                raise NoLegalAction(
-                    f"No legal action in {name_row(row)}: its limits, {low:.0f} to {high:.0f}, are not within the "
-                    f"head's, {self._total[0]} to {self._total[1]}. Give the head the widest limits that can occur."
-                )
-            raise nothing_fits(row, low, high)
+        is_infeasible = self._is_infeasible(logits).unsqueeze(-1)
+        logits = torch.where(is_infeasible, self._uniform_logits(logits), logits)
+        check_scores(logits, self.nvec)
         return logits
 
     def distribution(self, logits: Tensor) -> Budget:
-        return self._budget(as_scores(logits, 2 * len(self._costs) + 2), check=True)
+        logits = as_scores(logits, 2 * len(self._costs) + 2)
+        return Budget(logits.clone(), self.nvec, self._total[1], is_subset=self._form.bits is not None)
 
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
-        only = MultiCategoricalHead(self.nvec).force(None, action, where)
-        where = torch.as_tensor(where, device=only.device).bool()
-        mask = self.read_mask({} if mask is None else mask, only)
-        forced = {**mask, "legal": self._slot_flags(mask["legal"]) & only if "legal" in mask else only}
-        if can_check(only) and where.any():
-            zeros = torch.zeros(self.param_size, device=only.device).expand(*only.shape[:-1], -1)
-            clash = where & self.is_empty(zeros, forced)
-            if (clash := clash & ~self.is_empty(zeros, mask) if self._on_empty == "uniform" else clash).any():
-                raise NoLegalAction(
-                    f"The forced action is illegal in {name_row(first_true(clash))}. Force it only where the mask "
-                    "and the limits allow it."
-                )
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Limits:
+        only_action = as_tensor(MultiCategoricalHead(self.nvec).force(None, action, where))
+        is_forced = as_tensor(where, only_action.device).bool()
+        limits = self._read(mask, only_action)
+        zeros = torch.zeros(self.param_size, device=only_action.device).expand(*only_action.shape[:-1], -1)
+        was_empty = self.is_empty(zeros, limits)
+
+        flags = only_action
+        if "legal" in limits:
+            # Leaving an item out gets a flag too, except in a row that is switched off: that must stay all zeros.
+            is_off = was_empty & is_blank(limits, was_empty)
+            flags = flags & self._value_flags(limits) & ~is_off.unsqueeze(-1)
+        forced = Limits(limits)
+        forced["legal"] = flags.expand(*was_empty.shape, -1)
+
+        if not can_check(flags) or not is_forced.any():
+            return forced
+        is_illegal = is_forced & self.is_empty(zeros, forced)
+        if self._on_empty == "uniform":
+            is_illegal = is_illegal & ~was_empty  # padding stays padding
+        if is_illegal.any():
+            raise NoLegalAction(
+                "The forced action is illegal in {row}. Force it only where the mask and the limits allow it.",
+                rows=is_illegal,
+            )
         return forced
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
+    def read_mask(self, mask: Mask, params: Tensor) -> Limits | None:
         if mask is None:
             return None
-        mask = mask if isinstance(mask, Mapping) else {"legal": mask}
-        read = read_totals(mask, self._form, params)
-        if self._form.bits and "legal" in read and shape_of(mask["legal"])[-1:] in (self._form.grid, ()):
-            read["legal"] = read["legal"][..., 1::2]  # still a flag per item, so that zeros stay zeros
-        return read
+        if not isinstance(mask, Mapping):
+            mask = {"legal": mask}
+        return read_totals(mask, self._form, params)
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        return self._cannot_fit(self._unchecked(params, mask))
+        params = as_scores(params, self.param_size, "params")
+        limits = self._read(mask, params)
+        is_infeasible = self._is_infeasible(self._unchecked_logits(params, limits))
+        if not _has_numbers(limits):
+            return is_infeasible
+        return is_infeasible & ~self._is_invalid(limits, is_infeasible)
 
     def padding_logits(self, like: Tensor) -> Tensor:
-        return super().padding_logits(like) if self._overrides(LimitedHead, "logits") else self._uniform(like)
+        if overrides(self, LimitedHead, "logits"):
+            return super().padding_logits(like)
+        return self._uniform_logits(like)
 
-    def _slot_flags(self, legal: Tensor) -> Tensor:
-        return self._form.read(legal, legal.shape[:-1])
+    def _read(self, mask: Mask, params: Tensor) -> Limits:
+        limits = self.read_mask(mask, params)
+        if limits is None:
+            return Limits()
+        return limits
 
-    def _uniform(self, like: Tensor) -> Tensor:
-        return constant((0,) * len(self._costs) + self._costs + self._total, like, like.dtype).clone()
+    def _value_flags(self, limits: Limits) -> Tensor:
+        return for_each_value(limits["legal"], self._form, if_left_out=True)
 
-    def _budget(self, logits: Tensor, check: bool) -> Budget:
-        return Budget(logits, self.nvec, self._total[1], self._form.bits is not None, check)
+    # Final logits
 
-    def _unchecked(self, params: Tensor, mask: Mask) -> Tensor:
+    def _uniform_logits(self, like: Tensor) -> Tensor:
+        scores = (0,) * len(self._costs)
+        return constant(scores + self._costs + self._total, like, like.dtype).clone()
+
+    def _valid_logits(self, params: Tensor, mask: Mask) -> Tensor:
+        """Final logits under a mask that is valid in every row. Some rows may still be infeasible."""
         params = as_scores(params, self.param_size, "params")
-        mask, scores = self.read_mask(mask, params) or {}, self.transforms(params)
-        if self._form.bits:  # an item that is left out scores 0
-            scores = torch.stack([torch.zeros_like(scores), scores], -1).flatten(-2)
-        if "legal" in mask:
-            scores = torch.where(self._slot_flags(mask["legal"]).clone(), scores, -math.inf)
-        if all(key == "legal" for key in mask):
-            rest = constant(self._costs + self._total, scores, scores.dtype)
-            return torch.cat([scores, rest.expand(*scores.shape[:-1], -1)], -1)
-        own = {"costs": self._costs, "low": self._total[:1], "high": self._total[1:]}
-        return join(
-            [scores, *[mask[k].to(scores) if k in mask else constant(own[k], scores, scores.dtype) for k in own]]
+        limits = self._read(mask, params)
+        logits = self._unchecked_logits(params, limits)
+        if _has_numbers(limits) and can_check(logits) and self._has_faulty_number(limits).any():
+            self._check_limits(limits, self._is_invalid(limits, self._is_infeasible(logits)))
+        return logits
+
+    def _unchecked_logits(self, params: Tensor, limits: Limits) -> Tensor:
+        scores = for_each_value(self.transforms(params), self._form, if_left_out=0.0)
+        if "legal" in limits:
+            flags = self._value_flags(limits).clone()  # the backward pass reads it, and the caller may edit theirs
+            scores = torch.where(flags, scores, -math.inf)
+
+        own_numbers = constant(self._costs + self._total, scores, scores.dtype)
+        if not _has_numbers(limits):
+            return torch.cat([scores, own_numbers.expand(*scores.shape[:-1], -1)], -1)
+        costs, low, high = own_numbers.split([len(self._costs), 1, 1])
+        if "costs" in limits:
+            costs = for_each_value(limits["costs"].detach().to(scores), self._form, if_left_out=0.0)
+        # Clamping changes no valid row. It keeps the others within the trellis, where they cannot raise.
+        if "low" in limits:
+            low = limits["low"].detach().to(scores).nan_to_num().clamp(*self._total)
+        if "high" in limits:
+            high = limits["high"].detach().to(scores).nan_to_num().clamp(*self._total)
+        return join([scores, costs, low, high])
+
+    # Infeasible and invalid rows
+
+    def _is_infeasible(self, logits: Tensor) -> Tensor:
+        return ~has_legal_action(logits, self.nvec, self._total[1])
+
+    def _is_invalid(self, limits: Limits, is_infeasible: Tensor) -> Tensor:
+        is_off = is_infeasible & is_blank(limits, is_infeasible)
+        return self._has_faulty_number(limits) & ~is_off
+
+    def _has_faulty_number(self, limits: Limits) -> Tensor:
+        lowest, highest = self._total
+        faults = [is_not_whole(limits[key]) for key in LIMIT_KEYS if key in limits]
+        for key in ("low", "high"):
+            if key in limits:
+                limit = limits[key].squeeze(-1).float()  # a narrow integer could not hold the head's limits
+                faults.append((limit < lowest) | (limit > highest))
+        return torch.stack(faults).any(0)
+
+    def _check_limits(self, limits: Limits, is_invalid: Tensor) -> None:
+        if not is_invalid.any():
+            return
+        check_whole_numbers(limits, is_invalid)
+        row = tuple(first_true(is_invalid))
+        low, high = self._total
+        if "low" in limits:
+            low = int(limits["low"][row])
+        if "high" in limits:
+            high = int(limits["high"][row])
+        raise InvalidInput(
+            f"No legal action in {{row}}: its limits, {low} to {high}, are not within the head's, {self._total[0]} to "
+            f"{self._total[1]}. Give the head the widest limits that can occur.",
+            rows=is_invalid,
         )
 
-    def _cannot_fit(self, logits: Tensor) -> Tensor:
-        scores, costs, low, high = logits.detach().split([len(self._costs), len(self._costs), 1, 1], -1)
-        low, high, legal = low.squeeze(-1), high.squeeze(-1), scores != -math.inf
-        outside: Tensor = (low < self._total[0]) | (high > self._total[1])
-        if can_check(logits):  # the cheapest and the dearest action usually settle it
-            least = -by_axis(torch.where(legal, -costs, -math.inf), self.nvec).amax(-1)
-            most = by_axis(torch.where(legal, costs, -math.inf), self.nvec).amax(-1)
-            fails: Tensor = outside | (low > high) | (least.sum(-1) > high) | (most.sum(-1) < low)
-            if (fails | (least.sum(-1) >= low) | (most - least <= (high - low + 1).unsqueeze(-1)).all(-1)).all():
-                return fails
-            ranks = constant(tuple([value for n in self.nvec for value in range(n)]), costs, costs.dtype)
-            if (costs == ranks).all() and (fails | (legal.sum(-1) == (most - least + 1).sum(-1))).all():  # no gaps
-                return fails
-        plain = torch.cat([torch.where(legal, 0.0, scores), logits.detach()[..., len(self._costs) :]], -1)
-        return outside | ~self._budget(plain, check=False)._is_possible()
+
+def _has_numbers(limits: Limits) -> bool:
+    """Whether the mask has limits or costs, and not just flags."""
+    return any([key in limits for key in LIMIT_KEYS])
 
 
 def _as_total(total: Total) -> tuple[int, int]:
+    refusal = f"The limit must be a whole number, 0 or more, or a pair (low, high) of them, not {total!r}."
+    pair = total if isinstance(total, Sequence) else (total, total)
     try:
-        low, high = map(operator.index, total if isinstance(total, Sequence) else (total, total))
+        low, high = map(operator.index, pair)
     except (TypeError, ValueError):
-        low, high = 0, -1
+        raise ValueError(refusal) from None
     if not 0 <= low <= high:
-        raise ValueError(f"The limit must be a whole number, 0 or more, or a pair (low, high) of them, not {total!r}.")
+        raise ValueError(refusal)
     if high > MAX_TOTAL:
         raise ValueError(
             f"The limit may be at most {MAX_TOTAL:,}, not {high:,}, as time and memory grow with it. Use coarser "
             "units: divide the costs and the limit by the same number, and round the costs up."
         )
     return low, high
+
+
+def _as_costs(costs: ArrayLike | None, nvec: Sizes) -> tuple[int, ...]:
+    """The cost of each value of each axis, flat. By default a value costs itself."""
+    if costs is None:
+        return tuple([value for size in nvec for value in range(size)])
+    given = np.asarray(costs)
+    if given.shape != (sum(nvec),) or (given < 0).any() or (given % 1 != 0).any():
+        raise ValueError(f"costs must be {sum(nvec)} whole numbers, 0 or more, one per slot, not {brief(costs)}.")
+    return tuple(given.astype(int).tolist())
 
 
 class BudgetHead(LimitedHead):
@@ -190,6 +252,7 @@ class BudgetHead(LimitedHead):
         costs: A whole number, 0 or more, for each slot, flat like the scores. By default a value costs itself.
         transforms: Applied to every axis, or a dict from an axis's number to its own.
         on_empty: What a row in which no action fits does: `"raise"`, or become `"uniform"` as if it had no mask.
+            A limit that is outside the head's, or is not a whole number, raises `InvalidInput` in both cases.
 
     Examples:
         >>> BudgetHead((3, 3), 2)(torch.zeros(6)).probs
@@ -201,16 +264,15 @@ class BudgetHead(LimitedHead):
         nvec: Sequence[int],
         total: Total,
         *,
-        costs: Any = None,
+        costs: ArrayLike | None = None,
         transforms: Transforms = (),
         on_empty: OnEmpty = "raise",
     ) -> None:
-        sizes: Sizes = as_sizes(nvec)
-        super().__init__(
-            MaskForm("axes", sizes), total, costs, AxisTransforms(as_transforms(transforms), sizes), on_empty
-        )
+        sizes = as_sizes(nvec)
+        axis_transforms = AxisTransforms(as_transforms(transforms), sizes)
+        super().__init__(MaskForm("axes", sizes), total, costs, axis_transforms, on_empty)
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, object]:
         return {"nvec": self.nvec, "total": self._total, "costs": self._costs, **super()._arguments()}
 
     def extra_repr(self) -> str:
@@ -236,13 +298,14 @@ class SubsetHead(LimitedHead):
     """
 
     def __init__(self, n: int, k: Total, *, transforms: Transforms = (), on_empty: OnEmpty = "raise") -> None:
-        items, transforms = as_sizes([n], "[n]"), as_transforms(transforms)
+        (n,) = as_sizes([n], "[n]")
+        transforms = as_transforms(transforms)
         if needs_axes(transforms):
             raise ValueError("Items have no order for Ordinal to act on. For counts that have, use BudgetHead.")
-        form = MaskForm("axes", (2,) * items[0], items, "may_be_set", items)
-        super().__init__(form, k, None, AxisTransforms(transforms, items), on_empty)
+        form = MaskForm("axes", sizes=(2,) * n, grid=(n,), bits="may_be_set", declared=(n,))
+        super().__init__(form, k, None, AxisTransforms(transforms, (n,)), on_empty)
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, object]:
         return {"n": len(self.nvec), "k": self._total, **super()._arguments()}
 
     def extra_repr(self) -> str:

@@ -1,20 +1,20 @@
-"""The head for distinct items in order."""
+"""The head for distinct items in order.
+
+This module uses public names only, as a user's would.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Any
+import operator
 
 import torch
 from torch import Tensor
 
-from actiondist._checks import NoLegalAction, first_true, name_row
-from actiondist._tensors import Mask, as_scores, as_sizes, can_check
-from actiondist.distributions._masking import final_logits
+from actiondist import Head, HeadSpec, InvalidInput, NoLegalAction
+from actiondist.authoring import Mask, as_scores, can_check, read_flags
 from actiondist.distributions._ranking import Ranking
-from actiondist.heads._discrete import for_each_row
-from actiondist.heads._head import Head
-from actiondist.masks._forms import MaskForm
 
 
 class RankingHead(Head):
@@ -33,41 +33,67 @@ class RankingHead(Head):
 
     def __init__(self, n: int, k: int) -> None:
         super().__init__()
-        self.n, self.k = as_sizes([n, k], "[n, k]")
-        self.param_size = self.n
+        if not all(hasattr(size, "__index__") and size >= 1 for size in (n, k)):
+            raise ValueError(f"[n, k] must be a flat, non-empty sequence of positive integers, not {[n, k]!r}.")
         if k > n:
             raise ValueError(f"A ranking of {k} distinct items needs at least that many, but n is {n}.")
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"n": self.n, "k": self.k}
+        self.n = operator.index(n)
+        self.k = operator.index(k)
+        self.param_size = self.n
 
     def extra_repr(self) -> str:
         return f"n={self.n}, k={self.k}"
 
+    @property
+    def spec(self) -> HeadSpec:
+        return dataclasses.replace(super().spec, on_empty="raise")
+
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The scores, with -inf where illegal."""
-        params = as_scores(params, self.n, "params")
-        return self._enough(final_logits(params, self.read_mask(mask, params), (self.n,), "raise", True))
+        logits = self._masked_scores(params, mask)
+        self._check(logits)
+        return logits
 
     def distribution(self, logits: Tensor) -> Ranking:
-        return Ranking(self._enough(as_scores(logits, self.n)).clone(), self.k)
+        logits = as_scores(logits, self.n)
+        self._check(logits)
+        return Ranking(logits.clone(), self.k)
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
+    def read_mask(self, mask: Mask, params: Tensor) -> Tensor | None:
         if mask is None:
             return None
-        return for_each_row(MaskForm("choice", (self.n,)).read(mask, params.shape[:-1], params.device), params)
+        return read_flags(mask, self.n, params)
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        legal = params != -math.inf
-        return (legal if mask is None else legal & self.read_mask(mask, params)).sum(-1) < self.k
+        return self._num_legal(self._masked_scores(params, mask)) < self.k
 
-    def _enough(self, logits: Tensor) -> Tensor:
-        if can_check(logits):
-            legal = self.n - torch.count_nonzero(logits.isneginf(), -1)
-            if (legal < self.k).any():
-                row = first_true(legal < self.k)
-                raise NoLegalAction(
-                    f"No legal action in {name_row(row)}: a ranking needs {self.k} legal items, and it has "
-                    f"{int(legal[tuple(row)])}. Add items that stand for an empty place."
-                )
-        return logits
+    def _masked_scores(self, params: Tensor, mask: Mask) -> Tensor:
+        params = as_scores(params, self.n, "params")
+        flags = self.read_mask(mask, params)
+        if flags is None:
+            return params.clone()
+        return torch.where(~flags, -math.inf, params)  # `~` copies them, so the caller may edit theirs
+
+    def _num_legal(self, logits: Tensor) -> Tensor:
+        return self.n - torch.count_nonzero(logits.isneginf(), -1)
+
+    def _check(self, logits: Tensor) -> None:
+        if not can_check(logits):
+            return
+        logits = logits.detach()
+        if not (logits.amax(-1) < math.inf).all():
+            *row, item = map(int, (logits.isnan() | logits.isposinf()).nonzero()[0])
+            value = "NaN" if logits[(*row, item)].isnan() else "+inf"
+            raise InvalidInput(
+                f"The logit of a legal action is {value} in {{row}}, axis 0, slot {item}. The network has probably "
+                "diverged: check the observations for NaN, and lower the learning rate.",
+                row=row,
+            )
+        num_legal = self._num_legal(logits)
+        has_too_few = num_legal < self.k
+        if has_too_few.any():
+            raise NoLegalAction(
+                f"No legal action in {{row}}: a ranking needs {self.k} legal items, and it has "
+                f"{int(num_legal[has_too_few][0])}. Add items that stand for an empty place.",
+                rows=has_too_few,
+            )

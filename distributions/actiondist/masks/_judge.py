@@ -20,7 +20,7 @@ from actiondist._errors import InvalidInput, NoLegalAction
 from actiondist._types import ActionLike, Mask, Shape
 from actiondist.masks._flags import as_flags, shape_of
 from actiondist.masks._forms import MaskForm
-from actiondist.masks._limits import read_bounds, read_totals
+from actiondist.masks._limits import check_whole_numbers, for_each_value, read_bounds, read_totals
 
 _CPU = torch.device("cpu")
 
@@ -59,6 +59,7 @@ class DiscreteJudge:
             self._check_flags(self._read_flags(mask), action, allow_empty)
             return
         limits = read_totals(mask, self._form, _one_row())
+        check_whole_numbers(limits)
         self._check_flags(self._read_flags(limits.get("legal")), action, allow_empty)
         low, high = _ordered_limits(limits)
         if action is None:
@@ -98,6 +99,7 @@ class DiscreteJudge:
         slots = self._slots(action)
         if costs is None:
             return np.asarray(slots.sum())
+        costs = for_each_value(costs, self._form, if_left_out=0)
         return np.asarray(costs.numpy()[self._offsets + slots].sum())
 
     def _slots(self, action: ActionLike) -> NDArray[np.intp]:
