@@ -16,7 +16,7 @@ from actiondist._checks import in_part
 from actiondist._tensors import Action
 from actiondist.distributions._actions import ranges_of
 from actiondist.distributions._composite import Composite
-from actiondist.distributions._paths import Path
+from actiondist.distributions._path import Path
 from actiondist.heads._adopted import as_head
 from actiondist.heads._discrete import DiscreteHead
 from actiondist.heads._head import zero_params

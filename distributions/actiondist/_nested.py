@@ -40,6 +40,21 @@ def parts_in(tree: object) -> dict[Hashable, Any]:
     return {}
 
 
+def by_part(tree: object, keys: Sequence[Hashable], name: str) -> dict[Hashable, Any]:
+    """A user's action or mask as a dict, without the parts that it leaves out. Errors call it `name`."""
+    if tree is None:
+        return {}
+    if isinstance(tree, Mapping):
+        fits = all([key in keys for key in tree])
+        found = f"has the keys {list(tree)}"
+    else:
+        fits = isinstance(tree, (tuple, list)) and list(keys) == list(range(len(tree)))
+        found = f"is a {type(tree).__name__}"
+    if not fits:
+        raise ValueError(f"The {name} must nest as the head does, with the parts {list(keys)}, but it {found}.")
+    return {key: part for key, part in parts_in(tree).items() if part is not None}
+
+
 def _map(function: Callable[..., object], tree: object, others: Sequence[Any]) -> object:
     if isinstance(tree, Tensor):
         return function(tree, *others)

@@ -29,6 +29,17 @@ def read_action(action: ActionLike, example: Action, device: torch.device | None
     return map_tensors(read, example, action)
 
 
+def read_entity_actions(action: ActionLike, example: Action, n: int) -> Action:
+    """An action for each of `n` entities, `(..., n, *shape)`. One tensor may also have them flat in one dimension."""
+    if isinstance(example, Tensor):
+        action = as_tensor(action)
+        shape = (n, *example.shape)
+        is_flat = action.shape[-len(shape) :] != shape and action.shape[-1:] == (math.prod(shape),)
+        if is_flat:
+            action = torch.unflatten(action, -1, shape)
+    return read_action(action, map_tensors(lambda one: one.expand(n, *one.shape), example))
+
+
 def batch_of(action: Action, example: Action) -> torch.Size:
     """The batch shape to which all parts of the action broadcast."""
     pairs = zip(tensors_in(action), tensors_in(example), strict=True)

@@ -4,263 +4,292 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence, register_kl
 
-from actiondist._checks import in_part
-from actiondist._tensors import Action, as_tensor, constant
-from actiondist.distributions._distribution import ActionDistribution, is_continuous
-from actiondist.distributions._foreign import complete
+from actiondist._errors import in_part
+from actiondist._nested import by_part
+from actiondist._tensors import as_tensor
+from actiondist._types import Action, ActionLike
+from actiondist.distributions._actions import choose, example_of
+from actiondist.distributions._conditions import Condition, in_both
+from actiondist.distributions._distribution import ActionDistribution
+from actiondist.distributions._foreign import as_policy
 from actiondist.masks._flags import join
 
-
-class Condition(NamedTuple):
-    """A part applies only when `parent` applies and takes one of `values`."""
-
-    parent: Hashable
-    values: tuple[int, ...]
-
-    def holds(self, action: Tensor) -> Tensor:
-        # A table with False at both ends, so that the cost does not grow with the number of values.
-        before, wanted = min(self.values) - 1, set(self.values)
-        table = tuple([value in wanted for value in range(before, max(self.values) + 2)])
-        index = (action.long() - before).clamp(0, len(table) - 1)
-        return constant(table, action, torch.bool).index_select(0, index.reshape(-1)).reshape(index.shape)
-
-    def can_hold(self, parent: Distribution) -> Tensor:
-        """The rows in which the parent's distribution allows one of the values."""
-        values = parent.enumerate_support()
-        return (self.holds(values) & ~parent.log_prob(values).isneginf()).any(0)
-
-
-def by_part(value: Any, keys: Sequence[Hashable], name: str) -> dict[Hashable, Any]:
-    """A nested action or mask as a dict, without the parts that it leaves out."""
-    if isinstance(value, (tuple, list)) and list(keys) == list(range(len(value))):
-        value = dict(enumerate(value))
-    if value is not None and (not isinstance(value, Mapping) or any(key not in keys for key in value)):
-        got = f"has the keys {list(value)}" if isinstance(value, Mapping) else f"is a {type(value).__name__}"
-        raise ValueError(f"The {name} must nest as the head does, with the parts {list(keys)}, but it {got}.")
-    return {key: part for key, part in (value or {}).items() if part is not None}
+_Value = TypeVar("_Value")
 
 
 class Composite(ActionDistribution):
     """A distribution for each part of an action. `CompositeHead` builds it.
+
+    The parts are independent, but a part counts only where it applies:
+
+        log p(action) = sum over the parts k that apply of log p_k(action[k])
 
     Attributes:
         parts: From each key, or each position in a tuple, to the part's distribution where it applies.
         logits: The final logits that it was built from.
     """
 
-    _parts: dict[Hashable, Any]
-    _is_tuple: bool
-    _switches: dict[Hashable, Tensor]
-    _conditions: dict[Hashable, Condition]
+    _derived = ("_policies", "_is_tuple", "_switches", "_conditions", "_batch_shape", "_event_shape")
 
     def __init__(
         self,
         logits: Tensor,
-        parts: dict[Hashable, Any],
+        parts: dict[Hashable, Distribution],
         is_tuple: bool,
         switches: dict[Hashable, Tensor],
         conditions: Mapping[Hashable, tuple[Hashable, tuple[int, ...]]],
     ) -> None:
-        self.logits, self.parts = logits, parts
-        self._parts = {key: complete(part) for key, part in parts.items()}
-        self._is_tuple, self._switches = is_tuple, switches
+        """`switches` has the rows in which each optional part is on, and `conditions` is `only_if`."""
+        self.logits = logits
+        self.parts = parts
+        self._policies = {key: as_policy(part) for key, part in parts.items()}
+        self._is_tuple = is_tuple
+        self._switches = switches
         self._conditions = {key: Condition(*condition) for key, condition in conditions.items()}
-        self._batch_shape, self._event_shape = logits.shape[:-1], torch.Size()
+        self._batch_shape = logits.shape[:-1]
+        self._event_shape = torch.Size()
 
     def _arguments(self) -> dict[str, Any]:
-        conditions = {key: tuple(condition) for key, condition in self._conditions.items()}
-        switches = {"is_tuple": self._is_tuple, "switches": self._switches, "conditions": conditions}
-        return {"logits": self.logits, "parts": self.parts, **switches}
+        return {
+            "logits": self.logits,
+            "parts": self.parts,
+            "is_tuple": self._is_tuple,
+            "switches": self._switches,
+            "conditions": {key: tuple(condition) for key, condition in self._conditions.items()},
+        }
 
     @property
-    def probs(self) -> Any:
+    def is_listable(self) -> bool:  # type: ignore[override]
+        return all([policy.is_listable for policy in self._policies.values()])
+
+    @property
+    def probs(self) -> dict[Hashable, Any] | tuple[Any, ...]:
         """Each part's probabilities, nested as the action is; None for a continuous part."""
         return self._nest({key: getattr(part, "probs", None) for key, part in self.parts.items()})
 
     @property
-    def mode(self) -> Action:
-        """The most probable action. A continuous part is at its mean, and sways no discrete choice."""
-        return self._nest(self._best()[0])
+    def mode(self) -> Action:  # type: ignore[override]
+        """The most probable action. A continuous part is at its mean, and has no effect on the discrete choices."""
+        action: dict[Hashable, Action] = {}
+        for key, policy in self._policies.items():
+            if self._children(key):
+                choices, log_probs = self._best_after_each_choice(key)
+                action[key] = choices.gather(0, log_probs.argmax(0, keepdim=True)).squeeze(0)
+            else:
+                action[key] = policy.mode
+        action, _ = self._with_placeholders(action)
+        return self._nest(action)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Action:
+    @property
+    def placeholder(self) -> Action:
+        return self._nest({key: policy.placeholder for key, policy in self._policies.items()})
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Action:  # type: ignore[override]
         """Draws actions. A part that does not apply holds a placeholder from its range."""
-        action = {key: part.sample(torch.Size(sample_shape)) for key, part in self._parts.items()}
-        return self._nest(self._with_placeholders(action)[0])
+        drawn = {key: policy.sample(torch.Size(sample_shape)) for key, policy in self._policies.items()}
+        action, _ = self._with_placeholders(drawn)
+        return self._nest(action)
 
-    def log_prob(self, value: Action) -> Tensor:
+    def log_prob(self, value: ActionLike) -> Tensor:
         """The log-probability of the parts that apply, whatever the others hold."""
-        action = by_part(value, list(self._parts), "action")
-        if len(action) < len(self._parts):
-            raise ValueError(f"The action needs all the parts {list(self._parts)}, not {list(action)}.")
-        action, applies = self._with_placeholders(action)
+        given = by_part(value, list(self.parts), "action")
+        if len(given) < len(self.parts):
+            raise ValueError(f"The action needs all the parts {list(self.parts)}, not {list(given)}.")
+        action, applies = self._with_placeholders(given)
+
         total = self.logits.new_zeros(())
-        for key, part in self._parts.items():
-            logp = in_part(key, part.log_prob, action[key])
-            total = total + (torch.where(applies[key], logp, 0.0) if key in applies else logp)
+        for key, policy in self._policies.items():
+            log_prob = in_part(key, policy.log_prob, action[key])
+            if key in applies:
+                log_prob = torch.where(applies[key], log_prob, 0.0)
+            total = total + log_prob
         return total
 
     def entropy(self) -> Tensor:
-        """Each part's entropy, weighted by the chance that the part applies."""
-        chances, _ = self._chances()
-        terms: list[Tensor] = [chances[key] * part.entropy() for key, part in self._parts.items()]
-        return functools.reduce(torch.add, terms)
+        """Each part's entropy, weighted by the probability that the part applies."""
+        weights = self._probability_of_applying()
+        return _sum([weights[key] * policy.entropy() for key, policy in self._policies.items()])
 
-    def along(self, action: Action) -> Composite:
-        """A conditional part is left as it is: where it did not apply, the action says nothing of it."""
-        given, followed = by_part(action, list(self._parts), "action"), self.__copy__()
-        free = [key for key in given if key not in self._conditions and key not in self._switches]
-        followed._parts = {key: part.along(given[key]) if key in free else part for key, part in self._parts.items()}
-        return self if all([followed._parts[key] is self._parts[key] for key in free]) else followed
+    def along(self, action: ActionLike) -> Composite:
+        """A conditional or optional part is left as it is: where it did not apply, the action says nothing of it."""
+        given = by_part(action, list(self.parts), "action")
+        policies = dict(self._policies)
+        for key in given:
+            if self._always_applies(key):
+                policies[key] = policies[key].along(given[key])
+        if all([policies[key] is self._policies[key] for key in policies]):
+            return self
+        followed = self.__copy__()
+        followed._policies = policies
+        return followed
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Composite:
+    def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Composite:
         parts = {key: part.expand(torch.Size(batch_shape)) for key, part in self.parts.items()}
-        switches = {key: on.expand(tuple(batch_shape)) for key, on in self._switches.items()}
+        switches = {key: is_on.expand(tuple(batch_shape)) for key, is_on in self._switches.items()}
         logits = self.logits.expand(*batch_shape, -1)
         return Composite(logits, parts, self._is_tuple, switches, self._conditions)
 
+    def log_count(self) -> Tensor:
+        return _sum([self._log_count_from(key) for key in self._roots()])
+
+    def mode_log_prob(self) -> Tensor:
+        return _sum([self._best_from(key) for key in self._roots()])
+
+    # Steering
+
     def top_k(self, k: int) -> Composite:
         """As for `MaskedCategorical`, part by part. All parts must be categorical."""
-        return self._edited(lambda part: part.top_k(k))
+        return self._edited("top_k", k)
 
     def top_p(self, p: float) -> Composite:
         """As for `MaskedCategorical`, part by part."""
-        return self._edited(lambda part: part.top_p(p))
+        return self._edited("top_p", p)
 
     def epsilon_greedy(self, epsilon: float | Tensor) -> Composite:
         """As for `MaskedCategorical`, part by part."""
-        return self._edited(lambda part: part.epsilon_greedy(epsilon))
+        return self._edited("epsilon_greedy", epsilon)
 
-    def relaxed_sample(self, temperature: float | Tensor = 1.0, *, hard: bool = True) -> Any:
+    def relaxed_sample(
+        self, temperature: float | Tensor = 1.0, *, hard: bool = True
+    ) -> dict[Hashable, Any] | tuple[Any, ...]:
         """As for `MaskedCategorical`, and nested as `probs` is."""
-        return self._nest(self._for_each(lambda part: part.relaxed_sample(temperature, hard=hard)))
+        methods = self._method_of_each_part("relaxed_sample")
+        return self._nest({key: in_part(key, method, temperature, hard=hard) for key, method in methods.items()})
 
-    def marginal(self, axis: Hashable) -> Any:
+    def marginal(self, axis: Hashable) -> Distribution:
         """The distribution of the part with this key, which must always apply."""
-        always = [key for key in self.parts if key not in self._conditions and key not in self._switches]
+        always = [key for key in self.parts if self._always_applies(key)]
         if axis not in always:
             raise ValueError(f"The parts that always apply are {always}, not {axis!r}. For the others, see parts.")
         return self.parts[axis]
 
-    def _for_each(self, edit: Callable[[Any], Any]) -> dict[Hashable, Any]:
-        if others := [key for key, part in self.parts.items() if not hasattr(part, "relaxed_sample")]:
-            raise ValueError(f"The part {others[0]!r} is not categorical. Edit the others one by one, from parts.")
-        return {key: in_part(key, edit, part) for key, part in self.parts.items()}
+    def _method_of_each_part(self, name: str) -> dict[Hashable, Callable[..., Any]]:
+        for key, part in self.parts.items():
+            if not hasattr(part, name):
+                raise ValueError(f"The part {key!r} is not categorical. Edit the others one by one, from parts.")
+        return {key: getattr(part, name) for key, part in self.parts.items()}
 
-    def _edited(self, edit: Callable[[Any], Any]) -> Composite:
-        parts = self._for_each(edit)
-        logits = join([part.logits.where(self._is_on(key).unsqueeze(-1), -math.inf) for key, part in parts.items()])
-        return Composite(logits, parts, self._is_tuple, self._switches, self._conditions)
+    def _edited(self, name: str, argument: float | Tensor) -> Composite:
+        parts = {key: in_part(key, method, argument) for key, method in self._method_of_each_part(name).items()}
+        logits = [torch.where(self._is_on(key).unsqueeze(-1), part.logits, -math.inf) for key, part in parts.items()]
+        return Composite(join(logits), parts, self._is_tuple, self._switches, self._conditions)
 
-    def log_count(self) -> Tensor:
-        counts: dict[Hashable, Tensor] = {}
-        for key, part in reversed(self._parts.items()):
-            count = part.log_count().to(self.logits.device)
-            if children := [child for child, condition in self._conditions.items() if condition.parent == key]:
-                values, logp = self._choices(key)
-                ways = [torch.where(self._conditions[c].holds(values), counts.pop(c), 0.0) for c in children]
-                count = functools.reduce(torch.add, ways).where(logp > -math.inf, -math.inf).logsumexp(0)
-            counts[key] = torch.where(self._is_on(key), count, 0.0)
-        return functools.reduce(torch.add, counts.values())
+    # Which parts apply
 
-    def _nest(self, values: dict[Hashable, Any]) -> Any:
-        return tuple(values.values()) if self._is_tuple else values
+    def _nest(self, values: dict[Hashable, _Value]) -> dict[Hashable, _Value] | tuple[_Value, ...]:
+        if self._is_tuple:
+            return tuple(values.values())
+        return values
+
+    def _always_applies(self, key: Hashable) -> bool:
+        return key not in self._conditions and key not in self._switches
 
     def _is_on(self, key: Hashable) -> Tensor:
-        return self._switches.get(key, self.logits.new_ones((), dtype=torch.bool))
+        if key in self._switches:
+            return self._switches[key]
+        return self.logits.new_ones((), dtype=torch.bool)
 
-    def _with_placeholders(self, given: dict[Hashable, Any]) -> tuple[dict[Hashable, Any], dict[Hashable, Tensor]]:
-        """The action with a placeholder wherever a part does not apply, and the rows in which parts do."""
-        action: dict[Hashable, Any] = {}
+    def _with_placeholders(
+        self, given: Mapping[Hashable, ActionLike]
+    ) -> tuple[dict[Hashable, Any], dict[Hashable, Tensor]]:
+        """The action with a placeholder wherever a part does not apply, and the rows in which such parts do apply."""
+        action: dict[Hashable, Any] = dict(given)
         applies = dict(self._switches)
-        for key, part in self._parts.items():
-            action[key] = given[key]
+        for key, policy in self._policies.items():
             if key in self._conditions:
-                parent = self._conditions[key].parent
-                chosen = as_tensor(action[parent], self.logits.device)
-                applies[key] = self._is_on(key) & self._conditions[key].holds(chosen)
-                applies[key] = applies[key] & applies[parent] if parent in applies else applies[key]
+                condition = self._conditions[key]
+                choice = as_tensor(action[condition.parent], self.logits.device)
+                holds = condition.holds(choice, applies.get(condition.parent))
+                applies[key] = in_both(holds, self._switches.get(key))
             if key in applies:
-                action[key] = in_part(key, _where, applies[key], action[key], part)
+                placeholder = policy.placeholder
+                example = example_of(placeholder, len(policy.batch_shape))
+                action[key] = in_part(key, choose, applies[key], action[key], placeholder, example)
         return action, applies
 
-    def _choices(self, key: Hashable) -> tuple[Tensor, Tensor]:
-        """Every value of a deciding part and its log-probability, along a new first dimension."""
-        values = self._parts[key].enumerate_support()
-        return values, self._parts[key].log_prob(values)
-
-    def _chances(self) -> tuple[dict[Hashable, Tensor], dict[Hashable, Tensor]]:
-        """The chance that each part applies, and, as that may underflow, whether its condition can hold."""
-        chances = {key: self._is_on(key).to(self.logits.dtype) for key in self._parts}
-        reachable = dict.fromkeys(self._parts, self.logits.new_ones((), dtype=torch.bool))
+    def _probability_of_applying(self) -> dict[Hashable, Tensor]:
+        weights = {key: self._is_on(key).to(self.logits.dtype) for key in self.parts}
         for key, condition in self._conditions.items():
-            parent = condition.parent
-            values, logp = self._choices(parent)
-            chosen = condition.holds(values)
-            chances[key] = chances[key] * chances[parent] * (logp.exp() * chosen).sum(0)
-            reachable[key] = reachable[parent] & self._is_on(parent) & (chosen & ~logp.isneginf()).any(0)
-        return chances, reachable
+            choices, log_probs = self._each_choice(condition.parent)
+            given_parent = (log_probs.exp() * condition.holds(choices)).sum(0)
+            weights[key] = weights[key] * weights[condition.parent] * given_parent
+        return weights
 
-    def _best(self) -> tuple[dict[Hashable, Any], Tensor]:
-        """The mode and its log-probability, found from the last part back, as in the Viterbi algorithm."""
-        action: dict[Hashable, Any] = {}
-        best: dict[Hashable, Tensor] = {}
-        for key, part in reversed(self._parts.items()):
-            children = [child for child, condition in self._conditions.items() if condition.parent == key]
-            if children:
-                values, logp = self._choices(key)
-                for child in children:
-                    logp = logp + torch.where(self._conditions[child].holds(values), best.pop(child), 0.0)
-                logp, index = logp.max(0)
-                action[key] = values.gather(0, index.unsqueeze(0)).squeeze(0)
-            elif isinstance(part, Composite):
-                modes, logp = part._best()
-                action[key] = part._nest(modes)
-            else:
-                action[key] = part.mode
-                continuous = is_continuous(part, action[key])
-                logp = self.logits.new_zeros(self.batch_shape) if continuous else part.log_prob(action[key])
-            best[key] = torch.where(self._is_on(key), logp, 0.0)
-        return self._with_placeholders(action)[0], torch.stack(list(best.values())).sum(0)
+    def _is_reachable(self, key: Hashable) -> Tensor:
+        """The rows in which the part's condition can hold. Its probability would not tell, as that may underflow."""
+        if key not in self._conditions:
+            return self.logits.new_ones((), dtype=torch.bool)
+        condition = self._conditions[key]
+        parent_applies = self._is_reachable(condition.parent) & self._is_on(condition.parent)
+        return parent_applies & condition.can_hold(self._policies[condition.parent])
+
+    # The conditions make the parts a forest. Sums and maxima over all actions go from its leaves to its roots.
+
+    def _roots(self) -> list[Hashable]:
+        return [key for key in self.parts if key not in self._conditions]
+
+    def _children(self, key: Hashable) -> list[Hashable]:
+        return [child for child, condition in self._conditions.items() if condition.parent == key]
+
+    def _each_choice(self, key: Hashable) -> tuple[Tensor, Tensor]:
+        """Every value of a parent and its log-probability, each shaped `(values, *batch)`."""
+        choices = self._policies[key].enumerate_support()
+        return choices, self._policies[key].log_prob(choices)
+
+    def _sum_over_children(self, key: Hashable, choices: Tensor, value_of: Callable[[Hashable], Tensor]) -> Tensor:
+        """For each of the parent's choices, the sum of `value_of(child)` over the children that then apply."""
+        children = self._children(key)
+        return _sum([torch.where(self._conditions[child].holds(choices), value_of(child), 0.0) for child in children])
+
+    def _best_after_each_choice(self, key: Hashable) -> tuple[Tensor, Tensor]:
+        """Every value of a parent, and the highest log-probability that it and its descendants then have (Viterbi)."""
+        choices, log_probs = self._each_choice(key)
+        return choices, log_probs + self._sum_over_children(key, choices, self._best_from)
+
+    def _best_from(self, key: Hashable) -> Tensor:
+        """The highest log-probability of a part and its descendants."""
+        if self._children(key):
+            _, log_probs = self._best_after_each_choice(key)
+            best = log_probs.amax(0)
+        else:
+            best = self._policies[key].mode_log_prob().to(self.logits.dtype)
+        return torch.where(self._is_on(key), best, 0.0)
+
+    def _log_count_from(self, key: Hashable) -> Tensor:
+        """The logarithm of the number of legal actions of a part and its descendants."""
+        if self._children(key):
+            choices, log_probs = self._each_choice(key)
+            log_counts = self._sum_over_children(key, choices, self._log_count_from)
+            log_count = torch.where(log_probs > -math.inf, log_counts, -math.inf).logsumexp(0)
+        else:
+            log_count = self._policies[key].log_count().to(self.logits.device)
+        return torch.where(self._is_on(key), log_count, 0.0)
 
 
-def _where(applies: Tensor, value: Any, part: Any) -> Any:
-    """`value` in the rows where it applies, and the modes of the part's leaves elsewhere."""
-    if isinstance(part, Composite):
-        values = by_part(value, list(part._parts), "action")
-        return part._nest({key: _where(applies, values[key], part._parts[key]) for key in values})
-    return _select(applies, value, part.mode, len(part.batch_shape))
+def _sum(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)
 
 
-def _select(applies: Tensor, value: Any, placeholder: Any, batch_dims: int) -> Any:
-    if isinstance(placeholder, Mapping):
-        return {key: _select(applies, value[key], each, batch_dims) for key, each in placeholder.items()}
-    if isinstance(placeholder, tuple):
-        return tuple([_select(applies, value[key], each, batch_dims) for key, each in enumerate(placeholder)])
-    value, event = as_tensor(value, applies.device), placeholder.shape[batch_dims:]
-    if event and value.shape[-len(event) :] != event:  # which `where` would broadcast
-        raise ValueError(f"Actions of shape {tuple(value.shape)} do not end in the shape {tuple(event)}.")
-    return torch.where(applies.reshape((*applies.shape, *[1] * len(event))), value, placeholder.detach())
-
-
-def _kl(p: Composite, q: Composite) -> Tensor:
-    if p._parts.keys() != q._parts.keys() or p._conditions != q._conditions:
-        raise ValueError(f"KL needs the same parts and conditions, not {list(p._parts)} and {list(q._parts)}.")
-    chances, reachable = p._chances()
-    total, forbidden = p.logits.new_zeros(()), p.logits.new_zeros((), dtype=torch.bool)
-    for key in p._parts:
-        kl = in_part(key, kl_divergence, p._parts[key], q._parts[key])
-        total = total + chances[key] * kl.masked_fill(kl.isinf(), 0.0)
+@register_kl(Composite, Composite)
+def _composite_kl(p: Composite, q: Composite) -> Tensor:
+    """Each part's KL, weighted by the probability under `p` that the part applies."""
+    if p.parts.keys() != q.parts.keys() or p._conditions != q._conditions:
+        raise ValueError(f"KL needs the same parts and conditions, not {list(p.parts)} and {list(q.parts)}.")
+    weights = p._probability_of_applying()
+    total = p.logits.new_zeros(())
+    is_infinite = p.logits.new_zeros((), dtype=torch.bool)
+    for key in p.parts:
+        kl = in_part(key, kl_divergence, p._policies[key], q._policies[key])
+        # Infinite terms are kept apart, since a weight of 0 would make them NaN.
+        total = total + weights[key] * kl.masked_fill(kl.isinf(), 0.0)
         # Being switched off is an outcome too, which a part that is switched on never has.
-        clash = (p._is_on(key) & kl.isinf()) | (p._is_on(key) != q._is_on(key))
-        forbidden = forbidden | (reachable[key] & clash)
-    return torch.where(forbidden, math.inf, total)
-
-
-register_kl(Composite, Composite)(_kl)
+        q_forbids = (p._is_on(key) & kl.isinf()) | (p._is_on(key) != q._is_on(key))
+        is_infinite = is_infinite | (p._is_reachable(key) & q_forbids)
+    return torch.where(is_infinite, math.inf, total)

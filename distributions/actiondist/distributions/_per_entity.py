@@ -4,39 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints, kl_divergence, register_kl
+from torch.distributions import Distribution, constraints, kl_divergence, register_kl
 
-from actiondist._tensors import Action, can_check
-from actiondist.distributions._actions import batch_of, map_like, ranges_of, where_else_example
-from actiondist.distributions._categorical import DiscreteDistribution
+from actiondist._nested import map_tensors
+from actiondist._tensors import can_check
+from actiondist._types import Action, ActionLike
+from actiondist.distributions._actions import batch_of, choose, read_entity_actions
 from actiondist.distributions._distribution import ActionDistribution
-from actiondist.distributions._foreign import complete
-from actiondist.masks._flags import map_tensors
+from actiondist.distributions._foreign import as_policy
+
+if TYPE_CHECKING:
+    from actiondist.heads._per_entity import PerEntityHead
 
 
 class PerEntity(ActionDistribution):
     """Independent entities. Those that are idle add exactly 0 to everything, and hold a placeholder in an action.
 
+    The active entities of all rows are packed into one flat batch, on which the entity's head runs once.
+
     Attributes:
         active: A flag for each entity, `(..., n)`.
     """
 
-    _index: Tensor | None
-    _policy: Any
+    is_listable = False
 
-    def __init__(self, head: Any, rows: Tensor, active: Tensor) -> None:
+    _derived = ("_spec", "_index", "_policy", "_batch_shape", "_event_shape")
+
+    def __init__(self, head: PerEntityHead, rows: Tensor, active: Tensor) -> None:
         """`rows` has the final logits of the active entities. Where shapes may not depend on values, it has all."""
-        self.head, self.rows, self.active = head, rows, active
-        self._index = active.reshape(-1).nonzero().squeeze(-1) if can_check(rows) else None
-        if self._index is not None and not len(self._index):  # torch's own distributions fail on an empty batch
-            self.rows = rows = (head.head.padding_logits(rows) + rows[:0].sum()).expand(active.numel(), -1)
-            self._index = None
-        self._policy = complete(head.head.distribution(rows))
-        self._batch_shape, self._event_shape = active.shape[:-1], active.shape[-1:] + self._policy.event_shape
+        self.head = head
+        self.active = active
+        self._spec = head._entity_spec
+        # The position of each of `rows` among all entities. It is None if `rows` has them all.
+        self._index: Tensor | None = None
+        if can_check(rows) and active.any():
+            self._index = active.reshape(-1).nonzero().squeeze(-1)
+        elif can_check(rows):  # torch's own distributions fail on an empty batch
+            zero_with_gradient = rows[:0].sum()
+            rows = (head.head.padding_logits(rows) + zero_with_gradient).expand(active.numel(), -1)
+        self.rows = rows
+        self._policy = as_policy(head.head.distribution(rows))
+        self._batch_shape = active.shape[:-1]
+        self._event_shape = active.shape[-1:] + self._policy.event_shape
 
     def _arguments(self) -> dict[str, Any]:
         return {"head": self.head, "rows": self.rows, "active": self.active}
@@ -44,93 +57,118 @@ class PerEntity(ActionDistribution):
     @property
     def logits(self) -> Tensor:
         """The final logits: each entity's side by side, and -inf for one that is idle."""
-        return self._spread(self.rows, self.rows.new_full(self.rows.shape[-1:], -math.inf)).flatten(-2)
+        idle = self.rows.new_full(self.rows.shape[-1:], -math.inf)
+        return self._unpack(self.rows, idle).flatten(-2)
 
     @property
     def probs(self) -> Any:
         """Each entity's, `(..., n, width)`, and zeros for one that is idle."""
-        return map_tensors(lambda probs: self._spread(probs, probs.new_zeros(probs.shape[1:])), self._policy.probs)
+        packed = self._policy.probs  # type: ignore[attr-defined]  # only some policies have it
+        return map_tensors(lambda probs: self._unpack(probs, probs.new_zeros(probs.shape[1:])), packed)
 
     @property
     def support(self) -> constraints.Constraint:
-        inner = self.head.head
-        if (ranges := ranges_of(inner.distribution(inner.padding_logits(self.rows)))) is None:
+        ranges = [values for values in self._spec.ranges if values is not None]
+        if not isinstance(self._spec.example, Tensor) or len(ranges) < len(self._spec.ranges):
             raise NotImplementedError
-        bounds = torch.tensor([(each[0], each[-1]) for each in ranges], device=self.rows.device)
-        low, high = (each.reshape(self._event_shape[1:]) for each in bounds.unbind(-1))
+        shape = self._spec.example.shape
+        low = torch.tensor([values[0] for values in ranges], device=self.rows.device).reshape(shape)
+        high = torch.tensor([values[-1] for values in ranges], device=self.rows.device).reshape(shape)
         return constraints.independent(constraints.integer_interval(low, high), len(self._event_shape))
 
     @property
-    def mode(self) -> Action:
-        return map_like(self._spread, self._policy.mode, self.head._example)
+    def mode(self) -> Action:  # type: ignore[override]
+        return self._unpack_action(self._policy.mode)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Action:
-        return map_like(self._spread, self._policy.sample(torch.Size(sample_shape)), self.head._example)
+    @property
+    def placeholder(self) -> Action:
+        return self._unpack_action(self._policy.placeholder)
 
-    def log_prob(self, value: Action) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Action:  # type: ignore[override]
+        return self._unpack_action(self._policy.sample(torch.Size(sample_shape)))
+
+    def log_prob(self, value: ActionLike) -> Tensor:
         """Takes actions `(..., n, *shape)`, or with all entities flat in one dimension."""
         action, batch = self._read(value)
-        samples = batch[: len(batch) - len(self._batch_shape)]
-        if batch[len(samples) :] != self._batch_shape:
+        sample_shape = batch[: len(batch) - len(self._batch_shape)]
+        if batch[len(sample_shape) :] != self._batch_shape:
             return self.expand(batch).log_prob(action)
-        return self._total(self._policy.log_prob(self._select(action, samples)))
+        return self._sum_over_entities(self._policy.log_prob(self._pack(action, sample_shape)))
 
-    def along(self, action: Action) -> PerEntity:
-        action, batch = self._read(action)
-        if isinstance(self._policy, DiscreteDistribution):  # which has closed forms
+    def along(self, action: ActionLike) -> PerEntity:
+        given, batch = self._read(action)
+        if type(self._policy).along is ActionDistribution.along:  # it has closed forms, so spare the packing
             return self
         followed = self.__copy__() if batch == self._batch_shape else self.expand(batch)
-        followed._policy = followed._policy.along(followed._select(action, torch.Size()))
+        followed._policy = followed._policy.along(followed._pack(given, torch.Size()))
         return followed
 
     def entropy(self) -> Tensor:
-        return self._total(self._policy.entropy())
+        return self._sum_over_entities(self._policy.entropy())
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> PerEntity:
-        expanded: PerEntity = self.head.distribution(self.logits.expand(*batch_shape, -1))
-        return expanded
+    def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> PerEntity:
+        return self.head.distribution(self.logits.expand(*batch_shape, -1))
 
     def log_count(self) -> Tensor:
-        return self._total(self._policy.log_count())
+        return self._sum_over_entities(self._policy.log_count().to(self.rows.device))
 
-    def _read(self, value: Action) -> tuple[Action, torch.Size]:
-        action = self.head._by_entity(value)
-        return action, torch.broadcast_shapes(batch_of(action, self.head._example)[:-1], self._batch_shape)
+    def mode_log_prob(self) -> Tensor:
+        return self._sum_over_entities(self._policy.mode_log_prob())
 
-    def _select(self, action: Action, samples: torch.Size) -> Action:
-        """The actions of the entities that `rows` has."""
-        example = self.head._example
+    def _read(self, value: ActionLike) -> tuple[Action, torch.Size]:
+        """The action as tensors, and the batch shape that it and this policy broadcast to."""
+        action = read_entity_actions(value, self._spec.example, self.active.shape[-1])
+        action_batch = batch_of(action, self._spec.example)[:-1]
+        return action, torch.Size(torch.broadcast_shapes(action_batch, self._batch_shape))
 
-        def select(values: Tensor, one: Tensor) -> Tensor:
-            rows = values.to(self.rows.device).expand(*samples, *self.active.shape, *one.shape)
-            rows = rows.reshape(*samples, self.active.numel(), *one.shape)
-            return rows if self._index is None else rows.index_select(len(samples), self._index)
+    def _pack(self, action: Action, sample_shape: torch.Size) -> Action:
+        """From `(*samples, *batch, n, *shape)` to `(*samples, rows, *shape)`."""
 
-        action = map_like(select, action, example)
-        return where_else_example(self.active.reshape(-1), action, example) if self._index is None else action
+        def pack(one: Tensor, values: Tensor) -> Tensor:
+            values = values.to(self.rows.device).expand(*sample_shape, *self.active.shape, *one.shape)
+            values = values.reshape(*sample_shape, self.active.numel(), *one.shape)
+            if self._index is None:
+                return values
+            return values.index_select(len(sample_shape), self._index)
 
-    def _spread(self, rows: Tensor, idle: Tensor) -> Tensor:
-        """From `(*samples, rows, *shape)` to `(*samples, *batch, n, *shape)`, where `idle` has that shape."""
-        dim, idle = rows.dim() - idle.dim() - 1, idle.to(rows)
+        packed = map_tensors(pack, self._spec.example, action)
+        if self._index is None:  # then the idle entities are among the rows, and their actions may hold anything
+            return choose(self.active.reshape(-1), packed, self._spec.example)
+        return packed
+
+    def _unpack(self, packed: Tensor, idle: Tensor) -> Tensor:
+        """From `(*samples, rows, *shape)` to `(*samples, *batch, n, *shape)`, with `idle`, shaped `shape`, between."""
+        idle = idle.to(packed)
+        dim = packed.dim() - idle.dim() - 1
         if self._index is None:
-            every = torch.where(self.active.reshape(-1, *[1] * idle.dim()), rows, idle)
+            is_active = self.active.reshape(-1, *[1] * idle.dim())
+            entities = torch.where(is_active, packed, idle)
         else:
-            every = idle.expand(*rows.shape[:dim], self.active.numel(), *idle.shape).index_copy(dim, self._index, rows)
-        return torch.unflatten(every, dim, self.active.shape)
+            all_idle = idle.expand(*packed.shape[:dim], self.active.numel(), *idle.shape)
+            entities = all_idle.index_copy(dim, self._index, packed)
+        return torch.unflatten(entities, dim, self.active.shape)
 
-    def _total(self, values: Tensor) -> Tensor:
-        return self._spread(values, values.new_zeros(())).sum(-1)
+    def _unpack_action(self, packed: Action) -> Action:
+        return map_tensors(lambda one, values: self._unpack(values, idle=one), self._spec.example, packed)
+
+    def _sum_over_entities(self, packed: Tensor) -> Tensor:
+        return self._unpack(packed, idle=packed.new_zeros(())).sum(-1)
+
+    def _with_only(self, entities: Tensor) -> PerEntity:
+        """This policy with all other entities idle."""
+        logits = torch.unflatten(self.logits, -1, (self.active.shape[-1], -1))
+        return self.head.distribution(torch.where(entities.unsqueeze(-1), logits, -math.inf).flatten(-2))
 
 
-def _kl(p: PerEntity, q: PerEntity) -> Tensor:
+@register_kl(PerEntity, PerEntity)
+def _per_entity_kl(p: PerEntity, q: PerEntity) -> Tensor:
     if p.active.shape[-1] != q.active.shape[-1]:
         raise ValueError(f"KL needs the same entities, not {p.active.shape[-1]} and {q.active.shape[-1]}.")
-    differs = (p.active != q.active).any(-1)  # being idle is an outcome too, which an active entity never has
-    if p.active.shape != q.active.shape or (can_check(differs) and differs.any()):
-        both = (p.active & q.active).unsqueeze(-1)
-        logits = [torch.unflatten(each.logits, -1, (both.shape[-2], -1)) for each in (p, q)]
-        p, q = (p.head.distribution(torch.where(both, each, -math.inf).flatten(-2)) for each in logits)
-    return torch.where(differs, math.inf, p._total(kl_divergence(p._policy, q._policy)))
-
-
-register_kl(PerEntity, PerEntity)(_kl)
+    is_infinite = (p.active != q.active).any(-1)  # being idle is an outcome too, which an active entity never has
+    are_packed_alike = p.active.shape == q.active.shape and not (can_check(is_infinite) and is_infinite.any())
+    if not are_packed_alike:
+        active_in_both = p.active & q.active
+        p = p._with_only(active_in_both)
+        q = q._with_only(active_in_both)
+    kl = p._sum_over_entities(kl_divergence(p._policy, q._policy))
+    return torch.where(is_infinite, math.inf, kl)

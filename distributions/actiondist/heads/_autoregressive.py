@@ -1,30 +1,47 @@
-"""The head for choices that depend on earlier choices."""
+"""The head for choices that depend on earlier choices.
+
+    _path_parts    the parts, and which depends on which
+    _path_masks    parsing the mask
+    _legal_paths   pruning its dead ends, and each step's mask
+    _steps         one step: mask the scores, and choose
+
+`AutoregressiveHead._walk` puts these together, and everything that the policy computes is a walk.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import numbers
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from actiondist._checks import NoLegalAction, first_true, in_part
-from actiondist._tensors import Action, Mask, Sizes, as_scores, as_sizes, can_check
-from actiondist.distributions._actions import batch_of, flatten, map_like, size_of, unflatten, where_else_example
-from actiondist.distributions._composite import Condition
-from actiondist.distributions._foreign import complete
-from actiondist.distributions._paths import Autoregressive, Nesting, Path, Step, unnest
+from actiondist._errors import in_part
+from actiondist._nested import map_tensors
+from actiondist._tensors import as_scores, as_sizes, can_check
+from actiondist._types import Action, ActionLike, ArrayLike, Mask, Sizes
+from actiondist.distributions._actions import batch_of, choose, flatten, read_action, size_of, unflatten
+from actiondist.distributions._autoregressive import Autoregressive
+from actiondist.distributions._conditions import in_both
+from actiondist.distributions._path import Nesting, Path, Step, unnest
 from actiondist.heads._adopted import as_head, is_head
 from actiondist.heads._categorical import CategoricalHead
-from actiondist.heads._composite import CompositeHead, condition_on
-from actiondist.heads._head import Head, zero_params
-from actiondist.heads._legal_paths import FORCED, LegalPaths, read_path_mask
-from actiondist.heads._padding import live_logits
-from actiondist.heads._part import ChoiceEmbedding, Part
-from actiondist.masks._flags import as_flags, map_tensors
+from actiondist.heads._choice_embedding import ChoiceEmbedding
+from actiondist.heads._composite import CompositeHead
+from actiondist.heads._head import Head, assignable_property, overrides
+from actiondist.heads._legal_paths import LegalPaths
+from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, when_parts_are_empty, zero_scores
+from actiondist.heads._path_masks import FORCED, Forced, read_path_mask
+from actiondist.heads._path_parts import Part, link_parts
+from actiondist.heads._spec import HeadSpec
+from actiondist.heads._steps import choices_of, take_step, where_part_applies
+from actiondist.masks._flags import as_flags
 
-Scorer = Callable[[Tensor, dict[Any, Action]], Tensor]
+Scorer = Callable[[Tensor, dict[Any, Any]], Tensor]
 
 
 class AutoregressiveHead(Head):
@@ -54,227 +71,243 @@ class AutoregressiveHead(Head):
 
     follows_paths = True
 
-    _keys: tuple[Hashable, ...]
-    _nesting: Nesting
-    _nvec: Sizes | None
-    _parts: dict[Hashable, Part]
-    _own_scorers: dict[Hashable, Scorer]
+    _derived = ("_nesting", "_nvec", "_parts", "_own_scorers")
 
     def __init__(
         self,
-        parts: Sequence[int] | Mapping[Any, Any] | Sequence[Any],
+        parts: Sequence[int] | Mapping[Any, HeadLike] | Sequence[HeadLike],
         context_size: int = 64,
         *,
         given: Mapping[Any, Any] | None = None,
         scorers: Mapping[Any, Scorer] | None = None,
-        only_if: Mapping[Any, tuple[Any, Any]] | None = None,
+        only_if: OnlyIf | None = None,
     ) -> None:
         super().__init__()
-        (self.param_size,), self._own_scorers = as_sizes([context_size], "[context_size]"), dict(scorers or {})
-        counts = not isinstance(parts, Mapping) and all(isinstance(n, numbers.Integral) for n in parts)
-        self._nvec = as_sizes(parts, "parts") if counts or not len(parts) else None
-        self._nesting = "tensor" if self._nvec else "dict" if isinstance(parts, Mapping) else "tuple"
-        parts = [CategoricalHead(n) for n in self._nvec] if self._nvec else parts
-        heads: dict[Hashable, Any] = dict(parts if isinstance(parts, Mapping) else enumerate(parts))
-        self._keys = tuple(heads)
-        self.heads = nn.ModuleList(as_head(h) if is_head(h) else CompositeHead(h) for h in heads.values())
-        self._parts = {key: Part(head) for key, head in self._heads().items()}
-        if unknown := [key for key in (*(given or ()), *self._own_scorers, *(only_if or ())) if key not in heads]:
-            raise ValueError(f"{unknown[0]!r} is not one of the parts {list(heads)}.")
-        for key in self._keys:
-            self._link(key, (given or {}).get(key, ()), (only_if or {}).get(key))
+        (self.param_size,) = as_sizes([context_size], "[context_size]")
+        self._nesting, self._nvec, heads = _read_parts(parts)
+        self.heads = nn.ModuleList(heads.values())
+        self._own_scorers: dict[Hashable, Scorer] = dict(scorers or {})
+        check_keys(self._own_scorers, list(heads))
+        self._parts = link_parts(heads, given, only_if)
         self._add_layers()
 
+        if overrides(self, AutoregressiveHead, "logits") and not overrides(self, AutoregressiveHead, "forward"):
+            warnings.warn(
+                f"{type(self).__name__} overrides logits, which a sampler calls and a learner does not, so they would "
+                "see different policies. Change the scores in `scorers`, or in a part's head, instead.",
+                stacklevel=2,
+            )
+
     def _arguments(self) -> dict[str, Any]:
-        heads, parts = self._heads(), self._parts.items()
+        heads = {key: part.head for key, part in self._parts.items()}
         return {
             "parts": self._nvec or (heads if self._nesting == "dict" else tuple(heads.values())),
             "context_size": self.param_size,
-            "given": {key: part.given for key, part in parts},
+            "given": {key: part.given for key, part in self._parts.items()},
             "scorers": self._own_scorers,
-            "only_if": {key: tuple(part.condition) for key, part in parts if part.condition},
+            "only_if": {key: tuple(part.condition) for key, part in self._parts.items() if part.condition},
         }
 
     def extra_repr(self) -> str:
-        return f"parts={list(self._nvec or self._keys)}"
+        return f"parts={list(self._nvec or self._parts)}"
+
+    @assignable_property
+    def spec(self) -> HeadSpec:
+        return dataclasses.replace(super().spec, on_empty=self._on_empty())
 
     def forward(self, params: Tensor, mask: Mask = None) -> Autoregressive:
         """The whole policy, for the context `params`."""
         return Autoregressive(self, as_scores(params, self.param_size, "params"), mask)
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
-        """The final logits along a path drawn from the policy."""
-        return self.forward(params, mask)._fresh_path().logits
+        """The final logits along a path drawn from the policy: each part's, and then the path itself."""
+        return self.forward(params, mask)._draw_path().logits
 
     def distribution(self, logits: Tensor) -> Path:
-        parts = self._parts.values()
-        widths = [part.width for part in parts] + [size_of(part.example) for part in parts]
-        pieces = torch.split(as_scores(logits, sum(widths)), widths, -1)
+        parts = list(self._parts.values())
+        logit_sizes = [part.spec.logit_size for part in parts]
+        action_sizes = [size_of(part.spec.example) for part in parts]
+        sizes = logit_sizes + action_sizes
+        pieces = torch.split(as_scores(logits, sum(sizes)), sizes, -1)
+
         steps: dict[Hashable, Step] = {}
-        for (key, head), scores, choice in zip(self._heads().items(), pieces, pieces[len(parts) :], strict=False):
-            action = unflatten(choice.detach().clone(), self._parts[key].example)
-            steps[key] = Step(scores, in_part(key, head.distribution, scores), action, self._applies(key, steps))
+        for part, part_logits, flat_choice in zip(parts, pieces[: len(parts)], pieces[len(parts) :], strict=True):
+            policy = in_part(part.key, part.head.distribution, part_logits)
+            choice = unflatten(flat_choice.detach().clone(), part.spec.example)
+            steps[part.key] = Step(part_logits, policy, choice, where_part_applies(part, steps))
         return Path(steps, self._nesting)
 
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
         """As for any head. The action may leave its last parts out, and the policy then chooses those."""
-        where, forced = as_flags(where, name="condition"), unnest(action, self._keys, self._nesting, whole=False)
-        if list(self._keys[: len(forced)]) != [key for key in self._keys if key in forced]:
-            raise ValueError(
-                f"Only the first parts can be forced, and {list(forced)} are not the first of {list(self._keys)}."
-            )
-        context = zero_params(self).to(where.device).expand(*where.shape, -1)
-        mask = self.read_mask(mask, context) or {}
-        for key, value in forced.items():
-            example = self._parts[key].example
-            forced[key] = in_part(key, where_else_example, where, value, example)
-            if batch_of(forced[key], example) != where.shape:
-                raise ValueError(f"The forced {key!r} does not fit a condition of shape {tuple(where.shape)}.")
-        mask = {**mask, FORCED: (*mask.get(FORCED, ()), {"action": forced, "where": where})}
-        if can_check(where) and where.any():  # so that a clash is an error here, as with any head
-            with torch.no_grad():
-                policy = self.forward(context, mask)
-                self._walk(policy.context, policy._legal, None, greedy=True, rehearsed=(len(forced), where))
-        return mask
+        where = as_flags(where, name="condition")
+        keys = list(self._parts)
+        given = unnest(action, keys, self._nesting, whole=False)
+        if set(given) != set(keys[: len(given)]):
+            raise ValueError(f"Only the first parts can be forced, and {list(given)} are not the first of {keys}.")
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
-        return None if mask is None else read_path_mask(mask, self._heads(), self._parts, params, self._nvec)
+        forced: Forced = {"action": {}, "where": where}
+        for key in keys[: len(given)]:
+            example = self._parts[key].spec.example
+            choice = in_part(key, choose, where, given[key], example)
+            if where.dim() > 0 and batch_of(choice, example) != where.shape:
+                raise ValueError(f"The forced {key!r} does not fit a condition of shape {tuple(where.shape)}.")
+            forced["action"][key] = choice
+            forced["where"] = forced["where"] & torch.ones(batch_of(choice, example), dtype=torch.bool).to(where.device)
+
+        # What is legal at a step is known only on the way, so the choices are kept in the mask until then.
+        context = zero_scores(self, forced["where"].shape, where.device)
+        parsed = self.read_mask(mask, context) or {}
+        parsed[FORCED] = (*parsed.get(FORCED, ()), forced)
+        if can_check(where) and where.any():
+            self._try_forced(Autoregressive(self, context, parsed), forced)
+        return parsed
+
+    def read_mask(self, mask: Mask, params: Tensor) -> dict[Hashable, Any] | None:
+        if mask is None:
+            return None
+        return read_path_mask(mask, self._parts, self._nvec, params)
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        return ~self._legal(self.read_mask(mask, params), params).possible
+        """The rows in which every path is a dead end. If all parts become uniform, those in which all are empty."""
+        legal = self._legal_paths(self.read_mask(mask, params), params)
+        if self._on_empty() == "uniform":
+            return legal.all_parts_are_empty()
+        return ~legal.has_action()
 
     def padding_logits(self, like: Tensor) -> Tensor:
-        path = [flatten(part.example, part.example, like.dtype).to(like.device) for part in self._parts.values()]
-        return torch.cat([head.padding_logits(like) for head in self._heads().values()] + path)
+        parts = self._parts.values()
+        logits = [part.head.padding_logits(like) for part in parts]
+        path = [flatten(part.spec.example, part.spec.example, like.dtype).to(like.device) for part in parts]
+        return torch.cat(logits + path)
 
-    def _heads(self) -> dict[Hashable, Any]:
-        return dict(zip(self._keys, self.heads, strict=True))
+    def declare_mask(self, example: Mask) -> None:
+        if not isinstance(example, (Mapping, tuple)):
+            return
+        for key, part_example in unnest(example, list(self._parts), "dict", whole=False).items():
+            part = self._parts[key]
+            if not part.given:
+                in_part(key, part.head.declare_mask, part_example)
 
-    def _link(self, key: Hashable, given: Any, only_if: tuple[Any, Any] | None) -> None:
-        part, earlier = self._parts[key], self._keys[: self._keys.index(key)]
-        if only_if is not None:
-            part.condition = condition = condition_on(self._heads(), key, *only_if)
-            part.requires = {**self._parts[condition.parent].requires, condition.parent: set(condition.values)}
-        part.given = tuple(given) if isinstance(given, (tuple, list)) and given not in earlier else (given,)
-        if list(part.given) != [each for each in earlier if each in part.given]:
-            raise ValueError(f"{key!r} can be given only parts that come before it, in their order, unlike {given!r}.")
-        for each in part.given:
-            if self._parts[each].values is None:
-                raise ValueError(f"{key!r} can be given only a single discrete choice, and {each!r} is not one.")
-            if not all(part.requires.get(k, {None}) <= values for k, values in self._parts[each].requires.items()):
-                raise ValueError(f"{key!r} is given {each!r}, so it may apply only where that does. Add it to only_if.")
+    def _on_empty(self) -> Any:
+        return when_parts_are_empty([part.spec for part in self._parts.values()])
 
-    def _add_layers(self) -> None:
-        """Keyed by position, as a ModuleDict would refuse a name such as "type". No layer goes unused."""
-        self.scorers, self.embeddings = nn.ModuleDict(), nn.ModuleDict()
-        for i, (key, head) in enumerate(self._heads().items()):
-            if isinstance(own := self._own_scorers.get(key), nn.Module):
-                self.scorers[str(i)] = own
-            elif own is None:
-                self.scorers[str(i)] = layer = nn.Linear(self.param_size, head.param_size)
-                layer.weight.data.mul_(0.1)  # start near uniform
-                layer.bias.data.zero_()
-            if any(later not in self._own_scorers for later in self._keys[i + 1 :]):
-                part = self._parts[key]
-                self.embeddings[str(i)] = ChoiceEmbedding(part.ranges, part.center, part.scale, self.param_size)
+    def _legal_paths(self, mask: dict[Hashable, Any] | None, context: Tensor) -> LegalPaths:
+        return LegalPaths(mask, self._parts, context)
 
-    def _legal(self, mask: Mask, context: Tensor) -> LegalPaths:
-        return LegalPaths(mask, self._heads(), self._parts, context)
+    # Walking along a path
 
-    def _applies(self, key: Hashable, steps: dict[Hashable, Step]) -> Tensor | None:
-        condition: Condition | None = self._parts[key].condition
-        if condition is None:
-            return None
-        parent = steps[condition.parent]
-        holds = condition.holds(parent.action)
-        return holds if parent.applies is None else holds & parent.applies
-
-    def _walk(
-        self,
-        context: Tensor,
-        legal: LegalPaths,
-        action: Action,
-        greedy: bool = False,
-        rehearsed: tuple[int, Tensor] | None = None,
-    ) -> Path:
-        """Follows `action`, or else chooses. To try a forced action, it stops after so many parts in some rows."""
-        count, alive = rehearsed or (len(self._keys), None)
-        given: dict[Hashable, Action] = {}
+    def _walk(self, context: Tensor, legal: LegalPaths, action: ActionLike = None, greedy: bool = False) -> Path:
+        """The policy along one path: that of `action`, or else the greedy one, or else one that is drawn."""
+        choices: dict[Hashable, Action] = {}
         if action is not None:
-            given, context = self._read_action(action, context)
+            choices, context = self._read_action(action, context)
+
         steps: dict[Hashable, Step] = {}
-        state = context
-        for i, (key, head) in enumerate(list(self._heads().items())[:count]):
-            part, applies = self._parts[key], self._applies(key, steps)
-            chosen = {each: step.action for each, step in steps.items()}
-            if rehearsed:  # which needs no scores
-                params = context.new_zeros(*context.shape[:-1], head.param_size)
-            else:
-                params = in_part(key, self._score, i, context, state, chosen)
-            choice = given.get(key)
-            if choice is not None and applies is not None:
-                choice = where_else_example(applies, choice, part.example)
-            logits = in_part(key, self._step_logits, key, params, legal, chosen, _both(alive, applies), choice, greedy)
-            policy = complete(in_part(key, head.distribution, logits))
-            if choice is None:
-                choice = map_tensors(Tensor.detach, policy.mode if greedy else policy.sample())
-                choice = choice if applies is None else where_else_example(applies, choice, part.example)
-            steps[key] = step = Step(logits, policy, choice, applies)
-            if given:  # nothing need be legal after an illegal choice
-                possible = in_part(key, step.log_prob) > -torch.inf
-                alive = alive if can_check(possible) and possible.all() else _both(alive, possible)
-            if str(i) in self.embeddings and not rehearsed:
-                embedded = self.embeddings[str(i)](choice, part, context)
-                state = state + (embedded if applies is None else embedded * applies.unsqueeze(-1))
+        state = context  # plus the embeddings of the choices so far
+        live = None if legal.live is None else legal.live.expand(context.shape[:-1])
+        for position, (key, part) in enumerate(self._parts.items()):
+            params = in_part(key, self._score, position, part, context, state, steps)
+            step = in_part(key, take_step, part, params, legal, steps, live, choices.get(key), greedy)
+            steps[key] = step
+            state = self._with_choice(state, position, part, step)
+            if action is not None:
+                live = _while_legal(live, step)
         return Path(steps, self._nesting)
 
-    def _read_action(self, action: Action, context: Tensor) -> tuple[dict[Hashable, Action], Tensor]:
-        """Each part's values and the context, broadcast against each other."""
-        given, batch = unnest(action, self._keys, self._nesting), context.shape[:-1]
-        for key, part in self._parts.items():
-            given[key] = in_part(key, map_like, lambda values, _: values.to(context.device), given[key], part.example)
-            batch = torch.broadcast_shapes(batch, batch_of(given[key], part.example))
+    def _try_forced(self, policy: Autoregressive, forced: Forced) -> None:
+        """Takes the forced steps, so that an illegal choice is an error in `force`, as it is with any head."""
+        batch = policy.batch_shape
+        steps: dict[Hashable, Step] = {}
+        for key in forced["action"]:
+            part = self._parts[key]
+            params = zero_scores(part.head, batch, policy.context.device)
+            with torch.no_grad():
+                rows = forced["where"].expand(batch)
+                steps[key] = in_part(key, take_step, part, params, policy._legal, steps, rows, greedy=True)
 
-        def spread(values: Tensor, one: Tensor) -> Tensor:
-            values = values.to(context.dtype) if one.is_floating_point() else values
+    def _read_action(self, action: ActionLike, context: Tensor) -> tuple[dict[Hashable, Action], Tensor]:
+        """A copy of each part's choice, and the context, broadcast against each other."""
+        given = unnest(action, list(self._parts), self._nesting)
+        batch = context.shape[:-1]
+        choices: dict[Hashable, Action] = {}
+        for key, part in self._parts.items():
+            choices[key] = in_part(key, read_action, given[key], part.spec.example, context.device)
+            batch = torch.broadcast_shapes(batch, batch_of(choices[key], part.spec.example))
+
+        def copy_for_batch(one: Tensor, values: Tensor) -> Tensor:
+            if one.is_floating_point():
+                values = values.to(context.dtype)
             return values.expand(batch + one.shape).clone()
 
-        given = {key: map_like(spread, given[key], part.example) for key, part in self._parts.items()}
-        return given, context.expand(*batch, -1)
+        for key, part in self._parts.items():
+            choices[key] = map_tensors(copy_for_batch, part.spec.example, choices[key])
+        return choices, context.expand(*batch, -1)
 
-    def _score(self, i: int, context: Tensor, state: Tensor, chosen: dict[Hashable, Action]) -> Tensor:
-        own, width = self._own_scorers.get(self._keys[i]), self._heads()[self._keys[i]].param_size
-        layer: Any = self.scorers[str(i)] if own is None else None
-        params: Tensor = layer(state.tanh().to(layer.weight.dtype)) if own is None else own(context, dict(chosen))
-        if getattr(params, "shape", None) != (*context.shape[:-1], width):
-            got = getattr(params, "shape", params)
-            raise ValueError(f"Its scorer must return the shape {(*context.shape[:-1], width)}, not {got}.")
+    # Scoring
+
+    def _add_layers(self) -> None:
+        """They are keyed by position, as a ModuleDict would refuse a name such as "type". No layer goes unused."""
+        self.scorers = nn.ModuleDict()
+        self.embeddings = nn.ModuleDict()
+        keys = list(self._parts)
+        for position, part in enumerate(self._parts.values()):
+            scorer = self._own_scorers.get(part.key)
+            if scorer is None:
+                scorer = nn.Linear(self.param_size, part.head.param_size)  # type: ignore[assignment]
+                scorer.weight.data.mul_(0.1)  # type: ignore[union-attr]  # start near uniform
+                scorer.bias.data.zero_()  # type: ignore[union-attr]
+            if isinstance(scorer, nn.Module):
+                self.scorers[str(position)] = scorer
+
+            is_read_later = any([later not in self._own_scorers for later in keys[position + 1 :]])
+            if is_read_later:
+                self.embeddings[str(position)] = ChoiceEmbedding.for_head(part.head, part.spec, self.param_size)
+
+    def _score(
+        self, position: int, part: Part, context: Tensor, state: Tensor, earlier: dict[Hashable, Step]
+    ) -> Tensor:
+        """The part's `params`. The user's scorer reads the context and the choices, and the default one the state."""
+        own_scorer = self._own_scorers.get(part.key)
+        if own_scorer is not None:
+            params = own_scorer(context, choices_of(earlier))
+        else:
+            layer = self.scorers[str(position)]
+            params = layer(state.tanh().to(layer.weight.dtype))  # type: ignore[arg-type]
+
+        expected = (*context.shape[:-1], part.head.param_size)
+        found = getattr(params, "shape", params)
+        if not isinstance(params, Tensor) or found != expected:
+            raise ValueError(f"Its scorer must return the shape {expected}, not {found}.")
         return params
 
-    def _step_logits(
-        self,
-        key: Hashable,
-        params: Tensor,
-        legal: LegalPaths,
-        chosen: dict[Hashable, Action],
-        live: Tensor | None,
-        choice: Action,
-        greedy: bool,
-    ) -> Tensor:
-        head, mask = self._heads()[key], legal.step_mask(key, chosen, params)
-        try:
-            for force in legal.forced:
-                if key in force["action"]:
-                    rows = force["where"].expand(params.shape[:-1])
-                    mask = head.read_mask(head.force(mask, force["action"][key], _both(rows, live)), params)
-            return live_logits(head, params, mask, live, choice, greedy)
-        except NoLegalAction as error:
-            if chosen and (dead := _both(head.is_empty(params, mask), live)).any():
-                path = map_tensors(lambda values: values[tuple(first_true(dead))].tolist(), chosen)
-                error.args = (f"The path {path} is a dead end. {error}",)
-            raise
+    def _with_choice(self, state: Tensor, position: int, part: Part, step: Step) -> Tensor:
+        """The state after a step. A part that does not apply has no effect on later parts."""
+        if str(position) not in self.embeddings:
+            return state
+        embedding: Tensor = self.embeddings[str(position)](step.action, part.spec.example, state)
+        if step.applies is not None:
+            embedding = embedding * step.applies.unsqueeze(-1)
+        return state + embedding
 
 
-def _both(first: Any, second: Any) -> Any:
-    """None stands for all rows."""
-    return first if second is None else second if first is None else first & second
+def _read_parts(parts: Any) -> tuple[Nesting, Sizes | None, dict[Hashable, Head]]:
+    """How the action nests, `nvec` if the parts were given as that, and each part's head."""
+    is_nvec = not isinstance(parts, Mapping) and all([isinstance(n, numbers.Integral) for n in parts])
+    if is_nvec or not len(parts):
+        nvec = as_sizes(parts, "parts")
+        return "tensor", nvec, {axis: CategoricalHead(n) for axis, n in enumerate(nvec)}
+
+    heads: dict[Hashable, Head] = {}
+    for key, head in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+        heads[key] = as_head(head) if is_head(head) else CompositeHead(head)
+    if isinstance(parts, Mapping):
+        return "dict", None, heads
+    return "tuple", None, heads
+
+
+def _while_legal(live: Tensor | None, step: Step) -> Tensor | None:
+    """The rows that still count after a given choice. Once one is illegal, nothing later need be legal."""
+    is_legal = step.log_prob() > -math.inf
+    if can_check(is_legal) and is_legal.all():
+        return live
+    return in_both(is_legal, live)

@@ -138,6 +138,8 @@ class Head(Stored, nn.Module):
         """
         mask = self.read_mask(mask, params)
         blank = is_blank(mask, params[..., 0])
+        if spec_of(self).mask != "other":
+            return blank
         # Zeros in all the flags of an action with parts say that it is off, though one part could do with them.
         if has_parts(mask) and all([flags.dtype == torch.bool for flags in flags_in(mask)]):
             return blank

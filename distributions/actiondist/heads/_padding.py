@@ -1,59 +1,103 @@
-"""Running any head on a batch in which some rows do not count, such as padding. The head never sees those."""
+"""Running any head on a batch in which some rows do not count, such as padding. The head never sees their input."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from actiondist._checks import first_true, name_row
-from actiondist._tensors import Action, Mask, can_check
+from actiondist._errors import RowError, first_true
+from actiondist._nested import map_tensors
+from actiondist._tensors import can_check
+from actiondist._types import Action, ParsedMask
+from actiondist.distributions._foreign import as_policy
 from actiondist.heads._head import Head
-from actiondist.masks._flags import map_tensors
+from actiondist.masks._functions import only_in_rows
 
-
-def with_stand_ins(value: Any, live: Tensor) -> Any:
-    """Copies a live row over the others, in each tensor."""
-    flat = live.reshape(-1)
-    rows = torch.where(flat, torch.arange(flat.shape[0], device=flat.device), flat.long().argmax(0, keepdim=True))
-    return map_tensors(lambda v: v.reshape(-1, *v.shape[live.dim() :]).index_select(0, rows).view(v.shape), value)
-
-
-def _logits(head: Head, params: Tensor, mask: Mask, action: Action, greedy: bool) -> Tensor:
-    if not head.follows_paths or (action is None and not greedy):
-        return head.logits(params, mask)
-    policy = head(params, mask)
-    logits: Tensor = policy.along(policy.mode if action is None else action).logits
-    return logits
+_Tree = TypeVar("_Tree")
 
 
 def live_logits(
-    head: Head, params: Tensor, mask: Mask, live: Tensor | None, action: Action = None, greedy: bool = False
+    head: Head,
+    params: Tensor,
+    mask: ParsedMask,
+    live: Tensor | None,
+    action: Action | None = None,
+    greedy: bool = False,
 ) -> Tensor:
-    """Final logits, with the head's padding in the rows that are not `live`. The mask comes from `read_mask`.
+    """Final logits in the `live` rows, and the head's padding in the others.
 
-    A head that follows paths takes that of `action`, or else the greedy one, or else one that it draws.
+    Shapes may not depend on values under `torch.compile`, so the other rows are not dropped. They get scores of zero
+    and a copy of the first live row's mask, and their result is discarded.
+
+    Args:
+        head: Any head.
+        params: The network's output, `(*batch, param_size)`.
+        mask: As `head.read_mask` gives it.
+        live: A flag per row, or None for all rows.
+        action: For a head that follows paths, the action whose path to take. By default it draws one.
+        greedy: Whether such a head takes the greedy path instead of drawing one.
     """
     if live is None or (can_check(live) and live.all()):
-        return check_rows(head, _logits(head, params, mask, action, greedy), params.shape[:-1])
-    none_live = can_check(live) and not live.any()
-    mask, action = (None, None) if none_live else with_stand_ins((mask, action if head.follows_paths else None), live)
-    try:
-        logits = _logits(head, torch.where(live.unsqueeze(-1), params, 0.0), mask, action, greedy)
-    except ValueError as error:
-        # If the row that stands in for others is faulty, the error must name it and not its first copy.
-        if mask is not None:
-            error.args = (str(error).replace(name_row([0] * live.dim()), name_row(first_true(live)), 1),)
-        raise
-    check_rows(head, logits, live.shape)
+        return _final_logits(head, params, mask, action, greedy)
+
+    params = torch.where(live.unsqueeze(-1), params, 0.0)
+    if can_check(live) and not live.any():
+        logits = _final_logits(head, params, None, None, greedy)  # which keeps the weights in the graph
+    else:
+        mask = with_stand_ins(mask, live)
+        if head.follows_paths:
+            mask = only_in_rows(mask, live)
+            action = with_stand_ins(action, live)
+        try:
+            logits = _final_logits(head, params, mask, action, greedy)
+        except RowError as error:
+            _blame_live_rows(error, live)
+            raise
     return torch.where(live.unsqueeze(-1), logits, head.padding_logits(logits))
 
 
-def check_rows(head: Head, logits: Tensor, batch: torch.Size) -> Tensor:
+def with_stand_ins(tree: _Tree, live: Tensor) -> _Tree:
+    """Copies the first live row over the rows that are not live, in each tensor of a mask or an action."""
+    is_live = live.reshape(-1)
+    first_live = is_live.long().argmax(0, keepdim=True)
+    own_row = torch.arange(is_live.shape[0], device=is_live.device)
+    source_row = torch.where(is_live, own_row, first_live)
+
+    def copy_rows(values: Tensor) -> Tensor:
+        rows = values.reshape(is_live.shape[0], *values.shape[live.dim() :])
+        return rows.index_select(0, source_row).view(values.shape)
+
+    return map_tensors(copy_rows, tree)
+
+
+def _final_logits(head: Head, params: Tensor, mask: ParsedMask, action: Action | None, greedy: bool) -> Tensor:
+    if head.follows_paths and (greedy or action is not None):
+        policy = as_policy(head(params, mask))
+        if action is None:
+            action = policy.mode
+        logits: Tensor = policy.along(action).logits  # type: ignore[attr-defined]  # as `follows_paths` promises
+    else:
+        logits = head.logits(params, mask)
+
+    batch = params.shape[:-1]
     if logits.shape[:-1] != batch:
         raise ValueError(
             f"{type(head).__name__}.logits gave the shape {tuple(logits.shape)} for a batch of {tuple(batch)}. It must "
             "give a flat row for each, and a mask with one number per row needs a last dimension of 1."
         )
     return logits
+
+
+def _blame_live_rows(error: RowError, live: Tensor) -> None:
+    """If the row that stands in for others is faulty, the error must name that row and not its copies."""
+    if error.row is None or len(error.row) != live.dim():
+        return
+    rows = error.rows
+    if rows is not None:
+        rows = rows & live
+    if live[error.row]:
+        error._renumber(error.row, rows)
+    else:
+        error._renumber(first_true(live), rows)

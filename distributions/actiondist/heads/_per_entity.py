@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from actiondist._checks import name_row
-from actiondist._tensors import Action, Mask, as_scores, as_sizes, as_tensor, broadcast, can_check, is_eager
-from actiondist.distributions._actions import map_like
+from actiondist._errors import RowError
+from actiondist._nested import map_tensors
+from actiondist._tensors import as_scores, as_sizes, can_check
+from actiondist._types import ActionLike, ArrayLike, Mask, ParsedMask, Shape
+from actiondist.distributions._actions import read_entity_actions
 from actiondist.distributions._per_entity import PerEntity
-from actiondist.heads._adopted import as_part, is_head
-from actiondist.heads._budget import LimitedHead
-from actiondist.heads._composite import CompositeHead
-from actiondist.heads._discrete import DiscreteHead
-from actiondist.heads._head import Head, zero_params
-from actiondist.heads._padding import check_rows, live_logits
-from actiondist.heads._spec import find_example
-from actiondist.masks._flags import as_flags, as_values, map_tensors
+from actiondist.heads._composite import as_part_or_composite, force_and_keep_idle
+from actiondist.heads._head import Head, assignable_property, overrides, spec_of
+from actiondist.heads._padding import live_logits
+from actiondist.heads._parts import HeadLike, zero_scores
+from actiondist.heads._spec import HeadSpec, KeyPath
+from actiondist.masks._entities import split_entities
+from actiondist.masks._flags import as_flags, as_values
 from actiondist.masks._legal_indices import LegalIndices
-from actiondist.masks._limits import flags_in
-from actiondist.masks._tables import any_flag
 
 
 class PerEntityHead(Head):
@@ -44,16 +44,14 @@ class PerEntityHead(Head):
         tensor(2.)
     """
 
-    _width: int
-    _narrow: tuple[int, ...]
-    _example: Action
+    _derived = ("_entity_spec",)
 
-    def __init__(self, head: Any, n: int) -> None:
+    def __init__(self, head: HeadLike, n: int) -> None:
         super().__init__()
-        self.head, (self.n,) = as_part(head) if is_head(head) else CompositeHead(head), as_sizes([n], "[n]")
+        self.head = as_part_or_composite(head)
+        (self.n,) = as_sizes([n], "[n]")
         self.param_size = self.n * self.head.param_size
-        self._width, self._example = len(self.head.padding_logits(zero_params(self.head))), find_example(self.head)
-        self._narrow = (1,) if isinstance(self.head, LimitedHead) and self.head.param_size != self.n else ()
+        self._entity_spec = spec_of(self.head)
 
     def _arguments(self) -> dict[str, Any]:
         return {"head": self.head, "n": self.n}
@@ -61,101 +59,139 @@ class PerEntityHead(Head):
     def extra_repr(self) -> str:
         return f"n={self.n}"
 
-    def forward(self, params: Tensor, mask: Mask = None) -> Any:
-        if self._overrides(PerEntityHead, "logits", "distribution"):
+    @assignable_property
+    def spec(self) -> HeadSpec:
+        return dataclasses.replace(super().spec, on_empty=self._entity_spec.on_empty)
+
+    def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
+        if overrides(self, PerEntityHead, "logits", "distribution"):
             return super().forward(params, mask)
-        return PerEntity(self, *self._active_rows(params, mask))  # the same, but it spares the idle entities' logits
+        return self._policy(params, mask)  # the same, but it spares the idle entities' logits
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """Each entity's final logits side by side. Those of an idle one are all -inf."""
-        return PerEntity(self, *self._active_rows(params, mask)).logits
+        return self._policy(params, mask).logits
 
     def distribution(self, logits: Tensor) -> PerEntity:
-        every = torch.unflatten(as_scores(logits, self.n * self._width), -1, (self.n, self._width))
-        active, rows = every.detach().amax(-1) != -math.inf, every.reshape(-1, self._width)
+        width = self._entity_spec.logit_size
+        by_entity = torch.unflatten(as_scores(logits, self.n * width), -1, (self.n, width))
+        active = by_entity.detach().amax(-1) != -math.inf
+        rows = by_entity.reshape(-1, width)
         if can_check(rows):
-            return PerEntity(self, rows.index_select(0, active.reshape(-1).nonzero().squeeze(-1)), active)
-        return PerEntity(self, torch.where(active.reshape(-1, 1), rows, self.head.padding_logits(rows)), active)
+            rows = rows.index_select(0, active.reshape(-1).nonzero().squeeze(-1))
+        else:
+            rows = torch.where(active.reshape(-1, 1), rows, self.head.padding_logits(rows))
+        return PerEntity(self, rows, active)
 
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
         """As for any head. An idle entity stays idle."""
-        where = as_flags(where, name="condition").unsqueeze(-1)
-        mask = self.read_mask(mask, where)
-        return self.head.force(mask, self._by_entity(action), where & self._active(mask, where))
+        where = as_flags(where, name="condition")
+        params, entity_mask = self._by_entity(zero_scores(self, where.shape, where.device), mask)
+        is_idle = self.head.is_idle(params, entity_mask)
+        actions = read_entity_actions(action, self._entity_spec.example, self.n)
+        return force_and_keep_idle(self.head, entity_mask, actions, where.unsqueeze(-1) & ~is_idle, is_idle)
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
-        if isinstance(mask, Mapping):
-            return {key: self.read_mask(part, params) for key, part in mask.items()}
-        if isinstance(mask, tuple):
-            return tuple([self.read_mask(part, params) for part in mask])
-        if mask is None:
-            return None
-        if isinstance(mask, LegalIndices):
-            return self.head.read_mask(mask, params.new_zeros(()).expand(*params.shape[:-1], self.n, 1))
-        values, batch = as_values(mask, params.device), params.shape[:-1]
-        for leading in (len(batch), 0):
-            own = self._own_shape(values.shape[leading:])
-            if own is not None and broadcast(values.shape[:leading], batch) == batch:
-                return values.reshape(*values.shape[:leading], self.n, *own).expand(*batch, self.n, *own)
-        raise ValueError(
-            f"A mask of shape {tuple(values.shape)} does not fit {self.n} entities and a batch of {tuple(batch)}. Each "
-            f"row's must be shaped ({self.n}, width), or (height, length, width) for a grid, or be that flattened."
-        )
+    def read_mask(self, mask: Mask, params: Tensor) -> ParsedMask:
+        """The mask of the entity's head, for a batch that has the entities as its last dimension."""
+        _, entity_mask = self._by_entity(params, mask)
+        return entity_mask
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        mask = self.read_mask(mask, params)
-        return (self.head.is_empty(torch.unflatten(params, -1, (self.n, -1)), mask) & self._active(mask, params)).any(
-            -1
-        )
+        """The rows in which an active entity has nothing legal. If such entities become uniform, all must be so."""
+        params, entity_mask = self._by_entity(params, mask)
+        is_empty = self.head.is_empty(params, entity_mask) & ~self._idle_entities(params, entity_mask)
+        if self._entity_spec.on_empty == "uniform":
+            return is_empty.all(-1)
+        return is_empty.any(-1)
 
     def padding_logits(self, like: Tensor) -> Tensor:
-        return like.new_full((self.n * self._width,), -math.inf)
+        return like.new_full((self.n * self._entity_spec.logit_size,), -math.inf)
 
-    def _own_shape(self, row: torch.Size) -> tuple[int, ...] | None:
-        """The shape of one entity's mask within a row's."""
-        if len(row) == 1:
-            # The widths that a flat mask may have: as the final logits, as the scores, or one number for each entity.
-            width, rest = divmod(row[0], self.n)
-            return (width,) if not rest and width in (self._width, self.head.param_size, *self._narrow) else None
-        fits = [dims for dims in range(1, len(row)) if math.prod(row[:dims]) == self.n]
-        return tuple(row[fits[-1] :]) if fits else None
+    def _policy(self, params: Tensor, mask: Mask) -> PerEntity:
+        params, entity_mask = self._by_entity(as_scores(params, self.param_size, "params"), mask)
+        active = ~self._idle_entities(params, entity_mask)
 
-    def _by_entity(self, action: Action) -> Action:
-        if isinstance(self._example, Tensor):
-            action, shape = as_tensor(action), (self.n, *self._example.shape)
-            if action.shape[-len(shape) :] != shape and action.shape[-1:] == (math.prod(shape),):
-                action = torch.unflatten(action, -1, shape)
-        return map_like(
-            lambda values, _: values, action, map_tensors(lambda one: one.expand(self.n, *one.shape), self._example)
-        )
-
-    def _active(self, mask: Mask, params: Tensor) -> Tensor:
-        parts = flags_in(mask)
-        active = params.new_full((*params.shape[:-1], self.n), not parts, dtype=torch.bool)
-        for part in parts:
-            flat = part.flatten(active.dim())
-            active = active | any_flag(flat if flat.element_size() == 1 and is_eager(flat) else flat != 0)
-        if isinstance(self.head, (DiscreteHead, CompositeHead)):
-            return active
-        zeros = torch.zeros(self.head.param_size, device=params.device).expand(*active.shape, -1)
-        return active | ~self.head.is_empty(zeros, mask)  # to some heads, zeros are a valid mask
-
-    def _active_rows(self, params: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-        params = as_scores(params, self.param_size, "params")
-        mask = self.read_mask(mask, params)
-        active, rows = self._active(mask, params), params.reshape(-1, self.head.param_size)
-        mask = map_tensors(lambda part: part.flatten(0, active.dim() - 1), mask)
+        rows = params.reshape(-1, self.head.param_size)
+        row_mask = map_tensors(lambda values: values.flatten(0, active.dim() - 1), entity_mask)
         if not can_check(rows):
-            return live_logits(self.head, rows, self.head.read_mask(mask, rows), active.reshape(-1)), active
+            return PerEntity(self, live_logits(self.head, rows, row_mask, active.reshape(-1)), active)
+
         index = active.reshape(-1).nonzero().squeeze(-1)
+        rows = rows.index_select(0, index)
+        row_mask = map_tensors(lambda values: values.index_select(0, index), row_mask)
         try:
-            mask = map_tensors(lambda part: part.index_select(0, index), mask)
-            return check_rows(self.head, self.head.logits(rows.index_select(0, index), mask), index.shape), active
-        except ValueError as error:
-
-            def name_entity(match: re.Match[str]) -> str:
-                *row, entity = active.nonzero()[int(match[1])].tolist()
-                return f"{name_row(row)}, entity {entity}"
-
-            error.args = (re.sub(r"\brow (\d+)", name_entity, str(error), count=1),)
+            logits = live_logits(self.head, rows, row_mask, live=None)
+        except RowError as error:
+            _name_entity(error, active)
             raise
+        return PerEntity(self, logits, active)
+
+    def _idle_entities(self, params: Tensor, entity_mask: ParsedMask) -> Tensor:
+        """The mask alone decides. An entity whose scores ban everything is infeasible, and not idle."""
+        return self.head.is_idle(zero_scores(self.head, params.shape[:-1], params.device), entity_mask)
+
+    # Reading masks
+
+    def _by_entity(self, params: Tensor, mask: Mask) -> tuple[Tensor, ParsedMask]:
+        """The input for the entity's head: `params` as `(*batch, n, its param_size)`, and the mask as it reads it."""
+        batch = tuple(params.shape[:-1])
+        params = torch.unflatten(params, -1, (self.n, self.head.param_size))
+        if mask is None:
+            return params, None
+
+        may_enlarge_batch = False
+
+        def split(part: Mask, path: KeyPath) -> Mask:
+            nonlocal may_enlarge_batch
+            if isinstance(part, Mapping):
+                return {key: split(each, (*path, key)) for key, each in part.items()}
+            if isinstance(part, tuple):
+                return tuple([split(each, (*path, key)) for key, each in enumerate(part)])
+            if part is None:
+                return None
+            if isinstance(part, LegalIndices):  # whose shape is never ambiguous
+                may_enlarge_batch |= part.indices.shape[:-1] != (*batch, self.n)
+                return part
+            values = as_values(part, params.device)
+            if values.dim() == 0 and path in self._entity_spec.limit_shapes:  # one limit for all
+                return values
+            values, its_batch = split_entities(values, self.n, batch, self._flat_shapes(path))
+            may_enlarge_batch |= its_batch != batch or values.dim() > len(batch) + 2
+            own = values.shape[len(its_batch) :]
+            return values.expand(*torch.broadcast_shapes(its_batch, batch), *own)
+
+        mask = split(mask, ())
+        try:
+            if may_enlarge_batch:
+                rows = self.head.is_empty(zero_scores(self.head, params.shape[:-1], params.device), mask)
+                params = params.expand(*rows.shape, -1)
+            return params, self.head.read_mask(mask, params)
+        except RowError as error:
+            _name_entity(error, None)
+            raise
+
+    def _flat_shapes(self, path: KeyPath) -> dict[int, Shape]:
+        """From each width that one entity may have in a flat array at this place in the mask, to its shape."""
+        spec = self._entity_spec
+        shapes: dict[int, Shape] = {width: (width,) for width in (spec.logit_size, self.head.param_size)}
+        if path in spec.limit_shapes:
+            limit_shape = spec.limit_shapes[path]
+            shapes[math.prod(limit_shape)] = limit_shape
+        return shapes
+
+
+def _name_entity(error: RowError, active: Tensor | None) -> None:
+    """Turns a row of the entity's head into a row and an entity.
+
+    That head had the `active` entities packed into one dimension, or else all entities as its last dimension.
+    """
+    if not error.row:
+        return
+    position = list(error.row)
+    faults = error.rows
+    if active is not None:
+        position = [int(index) for index in active.nonzero()[position[0]]]
+        if faults is not None:
+            faults = torch.zeros_like(active).masked_scatter(active, faults)
+    *row, entity = position
+    error._renumber(row, None if faults is None else faults.any(-1), entity)

@@ -46,7 +46,7 @@ class HeadSpec(metaclass=StoredByName):
         mask_dtype: The dtype in which the head takes such flags.
         limit_shapes: From the keys that lead to a limit in the mask, such as `("high",)`, to its shape in one row.
         on_empty: What `logits` does in a row that `is_empty`: `"raise"`, become `"uniform"`, or go on `"unchecked"`,
-            in which case containers and adapters raise for it.
+            in which case adapters check the mask, the row and the logits for it.
         is_listable: Whether Q-learning may keep a value for each action of the space.
     """
 

@@ -1,0 +1,116 @@
+"""Masks that are functions of the earlier choices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from actiondist._nested import map_tensors, parts_in
+from actiondist.masks._flags import shape_of
+from actiondist.masks._legal_indices import LegalIndices
+from actiondist.masks._parsed import has_parts
+
+if TYPE_CHECKING:
+    from actiondist._types import Action, Mask, MaskFunction, ParsedMask, Shape
+
+
+class PendingMask:
+    """A mask function, with what has been done to the rows of the tensors beside it.
+
+    A container can expand or replace the rows of a tensor at once. For a function, it leaves a note for the head that
+    will call it.
+
+    Attributes:
+        function: The user's function.
+        sample_dims: How many dimensions of samples now come before the batch that the function was written for.
+        live: The rows that count, or None for all. In the others the function may return anything.
+    """
+
+    def __init__(self, function: MaskFunction, sample_dims: int = 0, live: Tensor | None = None) -> None:
+        self.function = function
+        self.sample_dims = sample_dims
+        self.live = live
+
+    def __call__(self, chosen: dict[Hashable, Action]) -> Mask:
+        return self.function(chosen)
+
+
+def as_pending(function: MaskFunction) -> PendingMask:
+    if isinstance(function, PendingMask):
+        return function
+    return PendingMask(function)
+
+
+def with_sample_dims(mask: ParsedMask, sample_shape: Shape) -> ParsedMask:
+    """The mask for a batch that has these dimensions in front."""
+    if not sample_shape:
+        return mask
+
+    def note(pending: PendingMask) -> PendingMask:
+        return PendingMask(pending.function, pending.sample_dims + len(sample_shape), pending.live)
+
+    expanded = map_tensors(lambda values: values.expand(*sample_shape, *values.shape), mask)
+    return _map_functions(note, expanded)
+
+
+def only_in_rows(mask: ParsedMask, live: Tensor) -> ParsedMask:
+    """Notes on each function in the mask that only these rows count."""
+
+    def note(pending: PendingMask) -> PendingMask:
+        if pending.live is None:
+            return PendingMask(pending.function, pending.sample_dims, live)
+        return PendingMask(pending.function, pending.sample_dims, live & pending.live)
+
+    return _map_functions(note, mask)
+
+
+def live_rows(mask: ParsedMask) -> Tensor | None:
+    """The rows that `only_in_rows` has noted in the mask, or None."""
+    noted: list[Tensor | None] = []
+
+    def collect(pending: PendingMask) -> PendingMask:
+        noted.append(pending.live)
+        return pending
+
+    _map_functions(collect, mask)
+    return noted[0] if noted else None
+
+
+def _map_functions(change: Callable[[PendingMask], PendingMask], mask: ParsedMask) -> ParsedMask:
+    if callable(mask):
+        return change(as_pending(mask))
+    if isinstance(mask, tuple):
+        return tuple([_map_functions(change, part) for part in mask])
+    if isinstance(mask, Mapping) and has_parts(mask):
+        return {key: _map_functions(change, part) for key, part in mask.items()}
+    return mask
+
+
+def prefer_parsed(mask: Mask, for_one_sample: Mask, parsed: ParsedMask) -> Mask:
+    """Takes from `parsed` each array of a function's result that is the same for all samples.
+
+    Such an array lacks the sample dimensions, and could be misread: a column of limits `(B, 1)` also fits a batch
+    `(B, B)` as one limit per sample. It has only one meaning for the batch that the function was written for.
+
+    Args:
+        mask: The function's result for all samples.
+        for_one_sample: Its result for the first sample alone.
+        parsed: That, as the head reads it, with the sample dimensions put in front.
+    """
+    if mask is None or callable(mask) or isinstance(mask, LegalIndices):
+        return mask
+    if not isinstance(mask, (Mapping, tuple)):
+        is_same_for_all = shape_of(mask) == shape_of(for_one_sample)
+        return parsed if is_same_for_all else mask
+
+    parts = parts_in(mask)
+    parts_for_one = parts_in(for_one_sample)
+    parsed_parts = parts_in(parsed)
+    for key in parts:
+        if key in parts_for_one and key in parsed_parts:
+            parts[key] = prefer_parsed(parts[key], parts_for_one[key], parsed_parts[key])
+    if isinstance(mask, tuple):
+        return tuple(parts.values())
+    return parts
