@@ -1,26 +1,26 @@
-"""Checking a head against a space, by the actions that it gives."""
+"""Fitting a head to an environment's spaces, by what the head says of itself."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 from torch.distributions import Distribution
 
-from actiondist import CompositeHead, GaussianHead, Head
-from actiondist._checks import in_part
-from actiondist._tensors import Action
-from actiondist.distributions._actions import ranges_of
-from actiondist.distributions._composite import Composite
-from actiondist.distributions._path import Path
+from actiondist import Head
+from actiondist._errors import in_part
+from actiondist._nested import parts_in
+from actiondist._random import private_rng
+from actiondist._tensors import brief
+from actiondist.authoring import Action
 from actiondist.heads._adopted import as_head
-from actiondist.heads._discrete import DiscreteHead
-from actiondist.heads._head import zero_params
-from actiondist.masks._forms import declared_by
+from actiondist.heads._head import spec_of
+from actiondist.heads._spec import zero_params
 from actiondist_gym._grid_head import GridHead
 from actiondist_gym._mask_forms import bits_of, example_mask
 from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
@@ -28,89 +28,128 @@ from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
 _SAMPLES = 256  # of a distribution that does not state its support
 
 
-def fit(head: Any, action_space: Space[Any], mask_space: Space[Any] | None = None) -> Head:
-    """`head`, made to speak the space's coordinates and told the mask's form. Raises if it suits neither."""
-    fitted: Head = as_head(head)
-    params = zero_params(fitted, 1)
+def fit(candidate: object, action_space: Space[Any], mask_space: Space[Any] | None = None) -> Head:
+    """The head in the action space's own coordinates, told the form of its masks.
+
+    Raises:
+        ValueError: If its actions or its masks are not those of the spaces.
+    """
+    head = as_head(candidate)
+    params = zero_params(head, 1)
     if params.is_meta:
-        return fitted
-    with torch.device(params.device):  # whatever the default is
-        return _fit(fitted, params, action_space, mask_space)
+        return head
+    with torch.device(params.device):  # whatever the default device is
+        _check_has_a_row_per_input(head, params)
+        if _needs_coordinates(head, action_space):
+            head = GridHead(head, Grid.of(action_space), bits_of(action_space, None))
+        _check_actions(head, params, action_space)
+        if mask_space is not None:
+            head.declare_mask(example_mask(mask_space))
+            _check_masks(head, params, action_space, mask_space)
+    return head
 
 
-def _fit(fitted: Head, params: Tensor, action_space: Space[Any], mask_space: Space[Any] | None) -> Head:
-    policy = _try_out(fitted, params)
-    if parts_of(action_space) is None and not is_continuous(action_space) and not isinstance(fitted, GridHead):
-        grid = Grid.of(action_space)
-        counts_from_0 = ranges_of(policy) == [range(n) for n in grid.nvec]
-        if counts_from_0 and not (grid.is_plain and policy.event_shape == grid.shape):
-            fitted = GridHead(fitted, grid, bits_of(action_space, None))
-            policy = _try_out(fitted, params)
-    _check_actions(policy, action_space, fitted)
-    if mask_space is not None:
-        _declare(fitted, action_space, mask_space)
-        mask = fitted.read_mask(map_leaves(_one_row, None, mask_space), params)
-        flat = isinstance(getattr(fitted, "base", fitted), (DiscreteHead, GaussianHead))
-        if flat and mask.shape[:-1] != (1,):  # the mask's own dimensions were taken for a batch
-            raise ValueError(f"A mask from {mask_space} does not fit {action_space} and {fitted}.")
-    return fitted
+def _any_policy(head: Head, params: Tensor) -> Distribution:
+    """A policy with a batch of one row."""
+    return head.distribution(head.padding_logits(params).unsqueeze(0))
 
 
-def _try_out(head: Head, params: Tensor) -> Distribution:
-    policy = head.distribution(head.padding_logits(params).unsqueeze(0))
+def _check_has_a_row_per_input(head: Head, params: Tensor) -> None:
+    policy: object = _any_policy(head, params)
     if not isinstance(policy, Distribution) or policy.batch_shape != (1,):
         raise ValueError(
-            f"{head} must give a torch Distribution with one log-probability for each row, but for one row it gives "
-            f"{policy!r}. Wrap independent dimensions in torch.distributions.Independent."
+            "A head must give a torch Distribution with one log-probability for each row, but for one row this one "
+            f"gives {policy!r}. Wrap independent dimensions in torch.distributions.Independent."
         )
-    return policy
 
 
-def _check_actions(policy: Distribution, space: Space[Any], head: Head) -> None:
-    parts, ranges = parts_of(space), ranges_of(policy)
-    if isinstance(policy, (Composite, Path)) and not policy.event_shape:
-        is_tuple = policy._is_tuple if isinstance(policy, Composite) else policy.nesting == "tuple"
-        fits = policy.parts.keys() == (parts or {}).keys() and is_tuple == isinstance(space, spaces.Tuple)
-        for key, part in (parts or {}).items() if fits else ():
-            in_part(key, _check_actions, policy.parts[key], part, head)
-    elif ranges is not None and parts is None and not is_continuous(space):
-        grid = Grid.of(space)
-        fits = policy.event_shape == grid.shape and ranges == grid.ranges()
-    else:
-        with torch.random.fork_rng(devices=[]):
-            fits = _contains(space, policy.sample(torch.Size([1 if head.follows_paths else _SAMPLES])))
-    if not fits:
-        raise ValueError(f"{head} does not give actions of {space}. head_for(space) builds a head that does.")
+def _needs_coordinates(head: Head, space: Space[Any]) -> bool:
+    """Whether the head has the space's axes, and may differ from it in their start, shape or dtype."""
+    is_fitted_already = isinstance(head, GridHead)
+    if is_fitted_already or parts_of(space) is not None or is_continuous(space):
+        return False
+    grid = Grid.of(space)
+    spec = spec_of(head)
+    if not isinstance(spec.example, Tensor) or list(spec.ranges) != [range(n) for n in grid.nvec]:
+        return False
+    return not grid.is_plain or spec.example.shape != grid.shape
 
 
-def _contains(space: Space[Any], samples: Action) -> bool:
-    if (parts := parts_of(space)) is not None:
-        kind: type = Mapping if isinstance(space, spaces.Dict) else tuple
-        given = dict(enumerate(samples)) if isinstance(samples, tuple) else samples
-        nests = isinstance(samples, kind) and given.keys() == parts.keys()
-        return nests and all(_contains(part, given[key]) for key, part in parts.items())
-    if not isinstance(samples, Tensor) or samples.shape[2:] != space.shape:
+# Actions
+
+
+def _check_actions(head: Head, params: Tensor, space: Space[Any]) -> None:
+    @functools.cache
+    def draw() -> Action:
+        count = 1 if head.follows_paths else _SAMPLES  # its final logits hold one action
+        with private_rng():
+            return _any_policy(head, params).sample(torch.Size([count]))
+
+    spec = spec_of(head)
+    _check_part(spec.example, iter(spec.ranges), draw, space)
+
+
+def _check_part(example: Action, ranges: Iterator[range | None], draw: Callable[[], Action], space: Space[Any]) -> None:
+    """Checks one part of the action, or all of it.
+
+    Args:
+        example: The part's share of `spec.example`.
+        ranges: What is left of `spec.ranges`. This takes one for each of the part's elements.
+        draw: Gives samples of the part, for where its ranges are unknown.
+        space: The part's space.
+    """
+    if isinstance(example, Tensor):
+        own_ranges = list(itertools.islice(ranges, example.numel()))
+        if not _array_fits(example, own_ranges, draw, space):
+            raise _misfit(space, _describe_array(example, own_ranges))
+        return
+
+    parts = parts_in(example)
+    subspaces = parts_of(space) or {}
+    is_dict = isinstance(example, Mapping)
+    if parts.keys() != subspaces.keys() or is_dict != isinstance(space, spaces.Dict):
+        raise _misfit(space, f"a {type(example).__name__} with the parts {brief(list(parts))}")
+    for key, part in parts.items():
+        in_part(key, _check_part, part, ranges, functools.partial(_draw_part, draw, key), subspaces[key])
+
+
+def _draw_part(draw: Callable[[], Action], key: object) -> Action:
+    part: Action = parts_in(draw())[key]
+    return part
+
+
+def _array_fits(example: Tensor, ranges: list[range | None], draw: Callable[[], Action], space: Space[Any]) -> bool:
+    if example.shape != space.shape:
         return False
     if is_continuous(space):
-        return samples.is_floating_point()  # they are clipped on their way to the environment
+        return example.is_floating_point()  # an action is clipped on its way to the environment
     grid = Grid.of(space)
-    axes = grid.to_axes(samples).cpu().numpy()
-    return bool(((axes >= 0) & (axes < np.array(grid.nvec)) & (axes % 1 == 0)).all())
+    if None not in ranges:
+        return ranges == grid.ranges()
+    axes = grid.to_axes(draw()).cpu()
+    is_in_range = (axes >= 0) & (axes < torch.tensor(grid.nvec, device="cpu")) & (axes % 1 == 0)
+    return bool(is_in_range.all())
 
 
-def _declare(head: Head, action_space: Space[Any], mask_space: Space[Any]) -> None:
-    if isinstance(head, (DiscreteHead, GridHead)):
-        head._declared_mask = declared_by(example_mask(mask_space))
-    if isinstance(head, GridHead):
-        head._bits = bits_of(action_space, example_mask(mask_space))
-    if isinstance(head, CompositeHead):
-        actions, masks = parts_of(action_space) or {}, parts_of(mask_space) or {}
-        for key, part in head._parts().items():
-            if key in masks and key in actions:
-                in_part(key, fit, part, actions[key], masks[key])
+def _describe_array(example: Tensor, ranges: list[range | None]) -> str:
+    shape = tuple(example.shape)
+    if None in ranges:
+        return f"{example.dtype} values of shape {shape}"
+    return f"whole numbers of shape {shape}, in {brief(ranges)}"
 
 
-def _one_row(_: None, space: Space[Any]) -> Tensor:
-    if space.shape is None:
-        raise ValueError(f"A mask must be an array, or a Dict or Tuple of arrays, unlike {space}.")
-    return torch.ones(1, *space.shape, device="cpu")
+def _misfit(space: Space[Any], given: str) -> ValueError:
+    return ValueError(f"The head does not give actions of {space}: it gives {given}. Give it the space's sizes.")
+
+
+# Masks
+
+
+def _check_masks(head: Head, params: Tensor, action_space: Space[Any], mask_space: Space[Any]) -> None:
+    """Has the head read one row of ones, which raises if their shape is not one that it takes."""
+    ones = map_leaves(lambda _, leaf: torch.ones(1, *(leaf.shape or ()), device="cpu"), None, mask_space)
+    mask = head.read_mask(ones, params)
+    if spec_of(head).on_empty == "unchecked":
+        return
+    if head.is_empty(params, mask).shape != (1,):  # so some of the mask's own dimensions were taken for a batch
+        raise ValueError(f"A mask from {mask_space} does not fit {action_space} and its head.")

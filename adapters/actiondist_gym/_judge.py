@@ -13,8 +13,8 @@ from torch.distributions import Distribution
 
 from actiondist import Head, NoLegalAction
 from actiondist._errors import in_part
+from actiondist._nested import by_part
 from actiondist.authoring import as_tensor
-from actiondist.distributions._composite import by_part
 from actiondist.heads._spec import zero_params
 from actiondist.masks._judge import ContinuousJudge, DiscreteJudge, IllegalAction
 from actiondist_gym._mask_forms import flag_space_of, form_for

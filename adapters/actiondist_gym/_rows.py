@@ -1,42 +1,91 @@
-"""Bringing a batch to one dimension, and finding out which of its rows a head can work on."""
+"""A batch with one dimension, in which some rows may not count."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from gymnasium import Space
 from torch import Tensor
 
-from actiondist._tensors import as_tensor
-from actiondist_gym._spaces import Observation, map_leaves
+from actiondist import InvalidInput, NoLegalAction
+from actiondist.authoring import ArrayLike, as_tensor, can_check
+from actiondist.heads._padding import with_stand_ins
+from actiondist_gym._spaces import map_leaves
+from actiondist_gym._types import Observation
+
+OnError = Callable[[ValueError], object]
 
 
-def as_rows(obs: Observation, observation_space: Space[Any], params: Tensor) -> Observation:
-    """The observation as tensors with one batch dimension, beside `params`."""
-    batch = params.shape[:-1]
+class Rows(NamedTuple):
+    """The input of one call of a `Decoder`.
 
-    def flatten(value: Any, space: Space[Any]) -> Tensor:
-        values = as_tensor(value, params.device)
+    Attributes:
+        scores: The network's output, `(rows, width)`.
+        obs: Tensors `(rows, ...)`. A row that does not count holds a copy of one that does.
+        live: A bool for each row, which is False if it does not count. None means that all count.
+    """
+
+    scores: Tensor
+    obs: Observation
+    live: Tensor | None = None
+
+    def only(self, live: ArrayLike | None) -> Rows:
+        """The same rows, of which only these still count."""
+        if live is None:
+            return self
+        flags = as_tensor(live, self.scores.device).bool().reshape(-1)
+        if self.live is not None:
+            flags = flags & self.live
+        if can_check(flags) and flags.all():
+            return self
+        return Rows(self.scores, with_stand_ins(self.obs, flags), flags)
+
+    def that_count(self, flags: Tensor) -> Tensor:
+        """A flag for each row, cleared in those that do not count."""
+        if self.live is None:
+            return flags
+        return flags & self.live
+
+    def none_count(self) -> bool:
+        return self.live is not None and can_check(self.live) and not self.live.any()
+
+
+def flatten_observation(obs: Observation, observation_space: Space[Any], scores: Tensor) -> Observation:
+    """The observation as tensors with one batch dimension. `scores` gives its batch shape and the device."""
+    batch = scores.shape[:-1]
+
+    def flatten(value: ArrayLike, space: Space[Any]) -> Tensor:
+        values = as_tensor(value, scores.device)
         row = values.shape[len(batch) :]
-        if values.shape[: len(batch)] != batch or (not row if space.shape else row.numel() != 1):
+        is_scalar = not space.shape
+        # Some frameworks give a Discrete a last dimension of 1.
+        row_fits = row.numel() == 1 if is_scalar else len(row) > 0
+        if values.shape[: len(batch)] != batch or not row_fits:
             raise ValueError(
                 f"A part of the observation has the shape {tuple(values.shape)}, which does not fit {space} and "
                 f"the network's batch of {tuple(batch)}."
             )
-        if not space.shape:  # some frameworks give a Discrete a last dimension
+        if is_scalar:
             return values.reshape(-1)
-        return values if len(batch) == 1 else values.reshape(-1, *row)
+        if len(batch) == 1:
+            return values
+        return values.reshape(-1, *row)
 
     return map_leaves(flatten, obs, observation_space)
 
 
-def usable_rows(works: Callable[[Tensor], bool], rows: Tensor) -> Tensor:
-    """Those of the flagged rows on which something `works`, found by halving."""
-    if not rows.any() or works(rows):
-        return rows
-    if (count := int(rows.sum())) == 1:
-        return torch.zeros_like(rows)
-    first = rows & (rows.cumsum(0) <= count // 2)
-    return usable_rows(works, first) | usable_rows(works, rows & ~first)
+def without_faulty_rows(compute: Callable[[Rows], Tensor], rows: Rows, on_error: OnError) -> Tensor:
+    """`compute(rows)`, where the rows that an error names no longer count. `on_error` gets the first such error."""
+    is_first_error = True
+    while True:
+        try:
+            return compute(rows)
+        except (NoLegalAction, InvalidInput) as error:
+            is_faulty = error.rows
+            if is_faulty is None or is_faulty.shape != rows.scores.shape[:1] or not rows.that_count(is_faulty).any():
+                raise
+            if is_first_error:
+                on_error(error)
+            is_first_error = False
+            rows = rows.only(~is_faulty)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,16 +12,32 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist import Head, LegalIndices
-from actiondist._tensors import Mask, as_tensor, can_check
-from actiondist.masks._flags import as_flags, map_tensors
-from actiondist.masks._forms import MaskForm
+from actiondist._nested import map_tensors
+from actiondist.authoring import Mask, as_tensor, read_flags
+from actiondist.masks._flags import as_flags
 from actiondist_gym._force import Force
-from actiondist_gym._spaces import Grid, Observation, is_continuous, map_leaves, parts_of
+from actiondist_gym._mask_forms import flag_box
+from actiondist_gym._rows import Rows
+from actiondist_gym._spaces import Grid, map_leaves, parts_of
+from actiondist_gym._types import Observation
 
-PROBE_ROWS = 3
+MaskFn = Callable[[Observation], Mask]
+LogitsFn = Callable[[Tensor, Observation], Tensor]
+_Result = TypeVar("_Result")
+
+EXAMPLE_ROWS = 3
 
 
-def call(name: str, function: Callable[..., Any], *args: Any) -> Any:
+def check_types(mask_fn: object, logits_fn: object, force: object) -> None:
+    for name, function in (("mask_fn", mask_fn), ("logits_fn", logits_fn)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a Callable, not {function!r}.")
+    if force is not None and not isinstance(force, Force):
+        raise TypeError(f"force must be a Force, not {force!r}.")
+
+
+def call(name: str, function: Callable[..., _Result], *args: object) -> _Result:
+    """Calls a user's function, whose last argument is the observation. Errors call it `name`."""
     try:
         result = function(*args)
     except (AttributeError, KeyError, IndexError, TypeError) as error:  # RLlib would swallow some of these
@@ -32,96 +48,95 @@ def call(name: str, function: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
-def edit(logits_fn: Callable[..., Any] | None, scores: Tensor, obs: Observation) -> Tensor:
+def edit_scores(logits_fn: LogitsFn | None, rows: Rows) -> Rows:
+    """The rows with the scores that `logits_fn` gives."""
     if logits_fn is None:
-        return scores
-    edited = call("logits_fn", logits_fn, scores.clone(), obs)
-    if not isinstance(edited, Tensor) or edited.shape != scores.shape:
-        got = getattr(edited, "shape", edited)
-        raise ValueError(f"logits_fn must return scores of the shape it was given, {scores.shape}, not {got}.")
-    return edited
+        return rows
+    shape = rows.scores.shape
+    edited = call("logits_fn", logits_fn, rows.scores.clone(), rows.obs)  # a copy, which it may edit in place
+    if not isinstance(edited, Tensor) or edited.shape != shape:
+        found = getattr(edited, "shape", edited)
+        raise ValueError(f"logits_fn must return scores of the shape it was given, {shape}, not {found}.")
+    return Rows(edited, rows.obs, rows.live)
 
 
-def both(given: Mask, computed: Mask, key: str | None) -> Tensor:
-    """The flags that are set in the observation's mask and in `mask_fn`'s."""
-    if isinstance(computed, LegalIndices) and isinstance(given, Tensor):
-        computed = MaskForm("choice", (math.prod(given.shape[1:]),)).read(computed, given.shape[:1], given.device)
-        computed = computed.expand(given.shape[0], -1).reshape(given.shape)
-    if not isinstance(given, Tensor) or getattr(computed, "shape", None) != given.shape:
+def intersect(observed: Mask, computed: Mask, mask_key: str | None) -> Tensor:
+    """The flags that are set both in the observation's mask and in the one that `mask_fn` computed."""
+    if isinstance(computed, LegalIndices) and isinstance(observed, Tensor):
+        width = math.prod(observed.shape[1:])
+        computed = read_flags(computed, width, observed.reshape(-1, width)).reshape(observed.shape)
+    if not isinstance(observed, Tensor) or getattr(computed, "shape", None) != observed.shape:
         raise ValueError(
-            f"Both mask_fn and obs[{key!r}] give a mask, in different shapes. Give them one shape "
+            f"Both mask_fn and obs[{mask_key!r}] give a mask, in different shapes. Give them one shape "
             "so that both apply, or pass mask_key=None so that only mask_fn does."
         )
-    return as_flags(given) & as_flags(computed, given.device)
+    return as_flags(observed) & as_flags(computed, observed.device)
 
 
-def check_within(mask: Tensor, space: Space[Any]) -> None:
-    """For a head that may not check its mask. Normalising one takes it out of its space."""
-    low, high = (space.low.min(), space.high.max()) if isinstance(space, spaces.Box) else (-np.inf, np.inf)
-    low, high = (0, 1) if isinstance(space, spaces.MultiBinary) else (float(low), float(high))
-    outside = (mask < low) | (mask > high) if mask.dtype != torch.bool else mask & False
-    if mask.is_floating_point() and not is_continuous(space):
-        outside = outside | (mask != mask.round())
-    if can_check(mask) and outside.any():
+def apply_force(force: Force | None, head: Head, mask: Mask, rows: Rows) -> Mask:
+    """The mask, narrowed to the forced action in the rows where the condition holds."""
+    if force is None:
+        return mask
+    num_rows = rows.scores.shape[0]
+    where = as_flags(call("Force.when", force.when, rows.obs), rows.scores.device, name="result of Force.when")
+    if where.shape not in ((num_rows,), (num_rows, 1)):
         raise ValueError(
-            f"The mask holds {mask[outside][0].item()}, which is outside its space, {space}. The usual cause is an "
-            "observation filter or normalisation that also changed the mask: exclude the mask from it."
-        )
-
-
-def narrow(force: Force, head: Head, mask: Mask, obs: Observation, params: Tensor, live: Tensor | None) -> Mask:
-    where = as_flags(call("Force.when", force.when, obs), params.device, name="result of Force.when")
-    if where.shape not in (params.shape[:1], (*params.shape[:1], 1)):
-        raise ValueError(
-            f"Force.when must return one bool for each of the {len(params)} rows, not the shape "
+            f"Force.when must return one bool for each of the {num_rows} rows, not the shape "
             f"{tuple(where.shape)}. It gets a batch: write obs[:, 0], not obs[0]."
         )
-    action = call("Force.action", force.action, obs) if callable(force.action) else force.action
-    return head.force(mask, action, where.reshape(-1) if live is None else where.reshape(-1) & live)
+    action = force.action
+    if callable(action):
+        action = call("Force.action", action, rows.obs)
+    return head.force(mask, action, rows.that_count(where.reshape(-1)))
 
 
-def probe(observation_space: Space[Any]) -> Observation:
-    """A small batch of observations, to find faults before the first step. Ones suit a mask too."""
+# Trying the functions before the first step
 
-    def rows(_: None, space: Space[Any]) -> Tensor:
+
+def example_batch(observation_space: Space[Any]) -> Observation:
+    """`EXAMPLE_ROWS` observations. They hold ones where the space allows it, which suits a mask too."""
+
+    def example(_: None, space: Space[Any]) -> Tensor:
         if isinstance(space, spaces.Box):
             row = np.ones(space.shape).clip(space.low, space.high)
         else:
             row = getattr(space, "start", np.ones(space.shape or ()))
-        values = torch.as_tensor(np.stack([row] * PROBE_ROWS).astype(space.dtype))
-        return values.float() if values.is_floating_point() else values
+        values = torch.as_tensor(np.stack([row] * EXAMPLE_ROWS).astype(space.dtype))
+        if values.is_floating_point():
+            return values.float()
+        return values
 
-    return map_leaves(rows, None, observation_space)
+    return map_leaves(example, None, observation_space)
 
 
-def check_rows_of(mask: LegalIndices) -> None:
-    if mask.indices.dim() < 2 or len(mask.indices) != PROBE_ROWS:
+def check_has_a_list_per_row(mask: LegalIndices) -> None:
+    if mask.indices.dim() < 2 or len(mask.indices) != EXAMPLE_ROWS:
         raise ValueError(
-            f"mask_fn must give LegalIndices a list for each of the {PROBE_ROWS} rows, not the shape "
+            f"mask_fn must give LegalIndices a list for each of the {EXAMPLE_ROWS} rows, not the shape "
             f"{tuple(mask.indices.shape)}. For one legal action in each, write indices[:, None]."
         )
 
 
-def row_space(mask: Mask, actions: Space[Any]) -> Space[Any]:
-    """The space of one row of what `mask_fn` gave for the probe. For indices, it is that of their flags."""
-    parts = parts_of(actions) or {}
+def space_of_one_row(mask: Mask, action_space: Space[Any]) -> Space[Any]:
+    """The space of the masks that `mask_fn` gives, from its result for `example_batch`. Indices count as flags."""
+    parts = parts_of(action_space) or {}
     if isinstance(mask, Mapping):
         given = {key: part for key, part in mask.items() if part is not None}
-        return spaces.Dict({key: row_space(part, parts.get(key, actions)) for key, part in given.items()})
+        return spaces.Dict({key: space_of_one_row(part, parts.get(key, action_space)) for key, part in given.items()})
     if isinstance(mask, (tuple, list)):
-        if isinstance(actions, spaces.MultiDiscrete):
-            parts = dict(enumerate(map(spaces.Discrete, actions.nvec.ravel())))
-        return spaces.Tuple(row_space(part, parts.get(key, actions)) for key, part in enumerate(mask))
+        if isinstance(action_space, spaces.MultiDiscrete):
+            parts = {axis: spaces.Discrete(size) for axis, size in enumerate(action_space.nvec.ravel())}
+        return spaces.Tuple(space_of_one_row(part, parts.get(key, action_space)) for key, part in enumerate(mask))
     if isinstance(mask, LegalIndices):
-        check_rows_of(mask)
-        return spaces.Box(
-            0, 1, actions.shape if isinstance(actions, spaces.MultiBinary) else Grid.of(actions).nvec, np.int8
-        )
+        check_has_a_list_per_row(mask)
+        if isinstance(action_space, spaces.MultiBinary):
+            return flag_box(action_space.shape)
+        return flag_box(Grid.of(action_space).nvec)
     if callable(mask):
         raise ValueError(
             "mask_fn gave a function as a mask, which only an AutoregressiveHead takes. Pass one as head=."
         )
-    shape = as_tensor(mask).shape
-    if shape[:1] != (PROBE_ROWS,):
-        raise ValueError(f"mask_fn must return a mask for each of the {PROBE_ROWS} rows, not the shape {tuple(shape)}.")
-    return spaces.Box(0, 1, tuple(shape[1:]), np.int8)
+    shape = tuple(as_tensor(mask).shape)
+    if shape[:1] != (EXAMPLE_ROWS,):
+        raise ValueError(f"mask_fn must return a mask for each of the {EXAMPLE_ROWS} rows, not the shape {shape}.")
+    return flag_box(shape[1:])

@@ -15,7 +15,6 @@ from actiondist._stored import Stored
 from actiondist._tensors import constant
 from actiondist.authoring import ActionLike, as_tensor
 from actiondist_gym._types import EnvAction
-from actiondist_gym._types import Observation as Observation  # TRANSITION
 
 _MAX_VALUES = 2**24  # on one axis of an integer Box
 

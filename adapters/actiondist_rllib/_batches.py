@@ -63,24 +63,13 @@ class Padding:
 
     def __init__(self, decoder: Decoder) -> None:
         self.logits = decoder.head.padding_logits(torch.zeros(())).cpu()
-        self.action = _any_action(decoder, self.logits)
+        self.action = decoder.distribution(self.logits).placeholder
 
     def fill_logits(self, logits: Tensor, live: Tensor) -> Tensor:
         return _fill(logits, self.logits, live)
 
     def fill_actions(self, actions: Any, live: Tensor) -> Any:
         return tree.map_structure(lambda values, row: _fill(values, row, live), actions, self.action, check_types=False)
-
-
-def _any_action(decoder: Decoder, logits: Tensor) -> Any:
-    """An action with a finite log-probability under these final logits, found without random numbers if possible."""
-    policy = decoder.distribution(logits)
-    # A user's distribution may have no mode, or one that is NaN or has no finite density.
-    with contextlib.suppress(NotImplementedError, ValueError):
-        action = policy.placeholder
-        if policy.log_prob(action).isfinite():
-            return action
-    return policy.sample()
 
 
 def _fill(values: Tensor, row: Tensor, live: Tensor) -> Tensor:

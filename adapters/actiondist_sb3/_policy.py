@@ -155,17 +155,6 @@ class WithDecoder(BasePolicy):
         return self.features_extractor_class(space, **self.features_extractor_kwargs)
 
 
-def _any_action(decoder: Decoder, logits: Tensor) -> Tensor:
-    """An action with a finite log-probability under these final logits, found without random numbers if possible."""
-    policy = decoder.distribution(logits)
-    # A user's distribution may have no mode, or one that is NaN or has no finite density.
-    with contextlib.suppress(NotImplementedError, ValueError):
-        action = policy.placeholder
-        if policy.log_prob(action).isfinite():
-            return action
-    return policy.sample()
-
-
 class ActorWithHead(WithDecoder, ActorCriticPolicy):
     _is_recurrent = False
 
@@ -182,7 +171,7 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
         # The base class sizes a distribution of its own from the action space, and takes only flat ones.
         super().__init__(observation_space, spaces.Discrete(self.decoder.head.param_size), *args, **kwargs)
         self.action_space = action_space
-        self._example = _any_action(self.decoder, self.decoder.head.padding_logits(torch.zeros(())))
+        self._example = self.decoder.distribution(self.decoder.head.padding_logits(torch.zeros(()))).placeholder
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)

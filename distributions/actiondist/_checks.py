@@ -8,17 +8,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from actiondist._errors import InvalidInput
-from actiondist._errors import NoLegalAction as NoLegalAction
-from actiondist._errors import first_true as first_true
-from actiondist._errors import in_part as in_part
-from actiondist._errors import name_row as name_row
+from actiondist._errors import InvalidInput, NoLegalAction, first_true
 from actiondist._tensors import constant
 from actiondist._types import Sizes
-
-
-class FaultyIndices(NoLegalAction):
-    """TRANSITION: use InvalidInput."""
 
 
 def check_logits(logits: Tensor, sizes: Sizes) -> None:

@@ -28,7 +28,9 @@ def name_row(index: Sequence[int]) -> str:
 class RowError(ValueError):
     """What `NoLegalAction` and `InvalidInput` share."""
 
-    def __init__(self, message: str, *, row: Sequence[int] | None = None, rows: Tensor | None = None) -> None:
+    def __init__(
+        self, message: str | RowError, *, row: Sequence[int] | None = None, rows: Tensor | None = None
+    ) -> None:
         super().__init__()
         if row is None and rows is not None:
             row = first_true(rows)
@@ -36,7 +38,7 @@ class RowError(ValueError):
         self.rows = rows
         self.part: tuple[Hashable, ...] = ()
         self.entity: tuple[int, ...] = ()
-        self._template = message
+        self._template = str(message)  # Gymnasium's vector environments raise `type(error)(error)`
         self._render()
 
     def _add_context(self, before: str = "", after: str = "") -> None:

@@ -47,7 +47,7 @@ class StoredByName(abc.ABCMeta):
             _CLASSES[name] = cls
 
 
-def _reduce_class(cls: type) -> str | tuple[Callable[[str], type], tuple[str]]:
+def _reduce_class(cls: type) -> str | tuple[Callable[[str], Any], tuple[str]]:
     name = _stored_name(cls)
     if name is None:
         return cls.__qualname__  # which tells pickle to store it as it would any class
@@ -111,8 +111,4 @@ def _has_recipe(cls: type[Stored]) -> bool:
 
 def _without_derived(state: dict[str, Any], instance: Stored) -> dict[str, Any]:
     derived = {name for cls in _our_classes(instance) for name in cls._derived}
-    # TRANSITION: until every class lists `_derived`.
-    for cls in _our_classes(instance):
-        if "_derived" not in vars(cls):
-            derived.update(name for name in cls.__annotations__ if name.startswith("_"))
     return {name: value for name, value in state.items() if name not in derived}

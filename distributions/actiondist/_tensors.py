@@ -6,19 +6,22 @@ import functools
 import operator
 import reprlib
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._torch_private import in_fake_mode, in_func_transform, in_jit_trace, in_vmap, may_be_batched_gradient
-
-OnEmpty = Literal["raise", "uniform"]
-Sizes = tuple[int, ...]
-# Each is a tensor, or something that reads as one, or a dict or tuple of such. Only a head knows which.
-Mask: TypeAlias = Any
-Action: TypeAlias = Any
+from actiondist._torch_private import (
+    has_tangents,
+    in_fake_mode,
+    in_func_transform,
+    in_jit_trace,
+    in_vmap,
+    may_be_batched_gradient,
+)
+from actiondist._types import OnEmpty, Sizes
 
 # Not torch.compiler.is_compiling, which is also true while another thread compiles or exports.
 _in_dynamo = torch.compiler.is_dynamo_compiling
@@ -45,7 +48,16 @@ def can_check(tensor: Tensor) -> bool:
     return not (_is_traced(tensor) or in_vmap())
 
 
-def constant(values: tuple[Any, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
+def has_derivative(tensor: Tensor) -> bool:
+    """Whether a derivative may be taken through this tensor.
+
+    `requires_grad` alone does not tell: it is False under vmap and forward-mode AD, and a graph that is traced without
+    gradients may be run with them.
+    """
+    return tensor.requires_grad or has_tangents() or not is_eager(tensor)
+
+
+def constant(values: tuple[float, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
     """These numbers on the device of `like`. The result may be shared, so never write to it or hand it out."""
     if is_eager(like):
         return _cached_constant(values, dtype, like.device)
@@ -53,44 +65,64 @@ def constant(values: tuple[Any, ...] | float, like: Tensor, dtype: torch.dtype =
 
 
 @functools.lru_cache(maxsize=512)
-def _cached_constant(values: tuple[Any, ...] | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _cached_constant(values: tuple[float, ...] | float, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # autograd could not use a tensor made in inference mode
         return torch.tensor(values, dtype=dtype, device=device)
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:
+    """float64, if the tensor's device has it."""
     return torch.float32 if tensor.is_mps else torch.float64
 
 
-def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
+def as_tensor(value: object, device: torch.device | None = None) -> Tensor:
+    """A tensor, array, number or nested sequence as a tensor. It never shares memory with an array."""
     if isinstance(value, Tensor):
-        return value if device is None or value.device == device else value.to(device)
+        if device is None or value.device == device:
+            return value
+        return value.to(device)
     if isinstance(value, (list, tuple)) and value:
         if isinstance(value[0], Tensor):
             return torch.stack([as_tensor(row, device) for row in value])
         if isinstance(value[0], np.ndarray):
             value = np.stack(value)
-    if isinstance(value, np.ndarray) and not torch.compiler.is_dynamo_compiling():
-        # A copy: torch rejects reversed arrays, and environments reuse theirs. Some true bytes are not 1.
-        value = np.asarray(value.view(np.uint8) != 0) if value.dtype == bool else value.copy()
+    if isinstance(value, np.ndarray) and not _in_dynamo():
+        value = _copy_of(value)
     return torch.as_tensor(value, device=device)
 
 
-def as_scores(scores: Any, width: int | None = None, name: str = "logits") -> Tensor:
-    """A float32 or float64 tensor whose last dimension is `width`."""
-    tensor = scores if isinstance(scores, Tensor) else as_tensor(scores)
+def _copy_of(array: NDArray[Any]) -> NDArray[Any]:
+    """Torch rejects reversed arrays, and environments reuse theirs."""
+    if array.dtype == bool:  # a byte other than 1 may stand for True
+        return np.asarray(array.view(np.uint8) != 0)
+    return array.copy()
+
+
+def as_scores(scores: object, width: int | None = None, name: str = "logits") -> Tensor:
+    """A float32 or float64 tensor `(..., width)`. Without `width`, its last dimension may have any size but 0."""
+    tensor = as_tensor(scores)
     shape = tensor.shape
-    if not shape or (shape[-1] == 0 if width is None else shape[-1] != width):
+    if not shape:
+        fits = False
+    elif width is None:
+        fits = shape[-1] != 0
+    else:
+        fits = shape[-1] == width
+    if not fits:
         raise ValueError(
             f"{name} must have shape (..., {width or 'n >= 1'}), but the shape is {tuple(shape)}. "
             "A network's output must be head.param_size wide."
         )
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
+    return tensor.float()
 
 
 def as_sizes(nvec: Any, name: str = "nvec") -> Sizes:
+    """A sequence, array or tensor of positive integers as a tuple. It raises for anything else."""
+    values = nvec.tolist() if hasattr(nvec, "tolist") else nvec
     try:
-        sizes = tuple(map(operator.index, nvec.tolist() if hasattr(nvec, "tolist") else nvec))
+        sizes = tuple(map(operator.index, values))
     except TypeError:
         sizes = ()
     if not sizes or min(sizes) < 1:
@@ -108,11 +140,12 @@ def broadcast(first: Sequence[int], second: Sequence[int]) -> torch.Size | None:
     """The shape both broadcast to, or None."""
     if first == second:
         return torch.Size(first)
-    if all(first[i] == second[i] or first[i] == 1 or second[i] == 1 for i in range(-min(len(first), len(second)), 0)):
-        return torch.Size(torch.broadcast_shapes(first, second))
-    return None
+    for dim in range(-min(len(first), len(second)), 0):
+        if first[dim] != second[dim] and first[dim] != 1 and second[dim] != 1:
+            return None
+    return torch.Size(torch.broadcast_shapes(first, second))
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """For messages, which must stay short with thousands of axes."""
     return reprlib.repr(value)

@@ -14,6 +14,7 @@ from tests import heads
 from tests.core import oracle
 
 MASK = [1, 0, 1, 1]
+pytestmark = pytest.mark.filterwarnings("ignore:The head cannot be pickled")  # the broken ones are built on the spot
 
 
 @pytest.mark.parametrize("name", oracle.CASES)
@@ -150,4 +151,24 @@ def test_broken_heads(promise, make):
 
 def test_each_promise_in_the_docstring_has_a_broken_head():
     rows = [line.split("|")[1].strip() for line in check_head.__doc__.splitlines() if line.strip().startswith("| ")]
-    assert {name for row in rows[1:] for name in row.split(", ")} == {promise for promise, _ in BROKEN}
+    assert {name for row in rows[1:] for name in row.split(", ")} == {"legality", *dict(BROKEN)}
+
+
+def below_two(action):
+    return action < 2
+
+
+def test_a_judge_passes_a_head_that_obeys_its_limit():
+    check_head(heads.UpTo(4), [1], is_legal=below_two)
+
+
+@pytest.mark.parametrize(("limit", "fault"), [(2, "it took 2"), (0, "it can never take 1")])
+def test_a_judge_finds_a_mask_that_is_only_partly_obeyed(limit, fault):
+    check_head(heads.UpTo(4), [limit])
+    with pytest.raises(AssertionError, match=f"'legality': {fault}"):
+        check_head(heads.UpTo(4), [limit], is_legal=below_two)
+
+
+def test_a_judge_needs_one_mask():
+    with pytest.raises(ValueError, match="batch of 2"):
+        check_head(CategoricalHead(4), [MASK, MASK], is_legal=below_two)

@@ -15,8 +15,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Categorical, Distribution, Independent, kl_divergence
 from torch.utils.checkpoint import checkpoint
 
-from actiondist import MultiCategoricalHead
-from actiondist.distributions import _softmax, _sparse
+from actiondist import MultiCategoricalHead, _tuning
 from tests.chance import LEVEL
 from tests.core import oracle
 
@@ -49,14 +48,14 @@ def case(request):
 def path(request, monkeypatch):
     """Each promise holds on each path. Any input also takes those for large batches, other devices and sparse masks."""
     if request.param == "all-large":
-        monkeypatch.setattr(_softmax, "_SMALL", 0)
-        monkeypatch.setattr(_softmax, "_HUGE", 0)
+        for threshold in ("MIN_TO_ADD_MASK", "MIN_TO_PUT_CHOICES_FIRST", "MIN_TO_INVERT_CDF"):
+            monkeypatch.setattr(_tuning, threshold, 0)
     elif request.param == "untuned":
-        monkeypatch.setattr(_softmax, "_is_tunable", lambda tensor: False)
+        monkeypatch.setattr(_tuning, "is_cpu", lambda tensor: False)
     elif request.param == "sparse":
-        monkeypatch.setattr(_sparse, "_MANY", 1)
-        monkeypatch.setattr(_sparse, "_LONG", 1)
-        monkeypatch.setattr(_sparse, "_SHARE", 2.0)
+        monkeypatch.setattr(_tuning, "MIN_TO_LIST_LEGAL", 1)
+        monkeypatch.setattr(_tuning, "MIN_ROW_TO_LIST_LEGAL", 1)
+        monkeypatch.setattr(_tuning, "MAX_LEGAL_SHARE", 2.0)
 
 
 def everything(case, head, params, other, mask):
@@ -371,7 +370,7 @@ def test_results_may_be_scaled_in_place_before_the_backward_pass(case):
     torch.testing.assert_close(torch.autograd.grad((entropy + logp).sum(), params)[0], expected / 2)
 
 
-@pytest.mark.paths("all-large")
+@pytest.mark.paths("as-tuned", "all-large")
 @pytest.mark.parametrize("order", ["le", "el", "lee", "lle", "lel"])
 @pytest.mark.parametrize("passes", ["one", "each at once", "each afterwards", "each in reverse"])
 @pytest.mark.parametrize("sizes", [[5], [3, 3]])
@@ -389,7 +388,7 @@ def test_log_prob_and_entropy_in_any_order_and_any_number_of_passes(order, passe
         if passes != "each at once":
             losses = [sum(losses)] if passes == "one" else list(losses)[:: -1 if "reverse" in passes else 1]
         for loss in losses:
-            loss.backward()
+            loss.backward(retain_graph=passes != "one")  # as with torch's own, they share one softmax
         gradients.append(scores.grad)
     torch.testing.assert_close(*gradients)
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from actiondist import JointHead, MultiCategoricalHead
-from actiondist.distributions import _softmax
+from actiondist import JointHead, MultiCategoricalHead, _tuning
 
 WAITS = {"_local_scalar_dense", "equal", "is_nonzero", "nonzero"}
 
@@ -25,13 +24,13 @@ class Count(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def as_on_another_device(monkeypatch):
-    monkeypatch.setattr(_softmax, "_is_tunable", lambda tensor: False)
+    monkeypatch.setattr(_tuning, "is_cpu", lambda tensor: False)
 
 
 def counts(head, learns):
     params = torch.randn(8, head.param_size, requires_grad=learns)
     mask = torch.ones(8, len(head.padding_logits(params)), dtype=torch.bool)
-    stored = head(params, mask).sample()
+    stored = head(params, mask).sample().clone()  # as from a buffer
     for _ in range(2):  # the first call may upload
         params.grad = None
         with Count() as count:

@@ -22,8 +22,8 @@ from actiondist import (
     RankingHead,
     SubsetHead,
     Temperature,
+    _tuning,
 )
-from actiondist.distributions import _softmax
 from actiondist.distributions._sparse import SparseSoftmax
 
 
@@ -41,13 +41,13 @@ def lists(batch, n, k, least=1):
 )
 def test_equals_torch(batch, n, k, form, tuned, monkeypatch):
     if not tuned:
-        monkeypatch.setattr(_softmax, "_is_tunable", lambda tensor: False)
+        monkeypatch.setattr(_tuning, "is_cpu", lambda tensor: False)
     (indices, flags), head = lists(batch, n, k), CategoricalHead(n)
     scores = torch.randn(2, *batch, n, dtype=torch.float64, requires_grad=True)
     mask = {"indices": LegalIndices(indices), "int8": flags.to(torch.int8)}.get(form, flags)
     spoilt = scores.where(flags, math.nan)
     p, q = (head.distribution(head.logits(s, mask)) if form == "final logits" else head(s, mask) for s in spoilt)
-    assert isinstance(p._blocks[0], SparseSoftmax) == (tuned or form == "indices")
+    assert isinstance(p._softmax, SparseSoftmax) == (tuned or form == "indices")
     plain_p, plain_q = (Categorical(logits=s.where(flags, -1e4)) for s in scores)
     action = p.sample((2,))
     assert flags.expand(2, *flags.shape).gather(-1, action.unsqueeze(-1)).all()

@@ -114,11 +114,3 @@ def ranges_of(policy: Distribution) -> list[range] | None:
         return for_every_row.flatten()[: math.prod(policy.event_shape)].long().tolist()
 
     return [range(low, high + 1) for low, high in zip(of_first_row(lower), of_first_row(upper), strict=True)]
-
-
-def map_like(function, action, example):  # type: ignore[no-untyped-def]  # TRANSITION
-    return map_tensors(lambda one, values: function(values, one), example, read_action(action, example))
-
-
-def where_else_example(rows, action, example):  # type: ignore[no-untyped-def]  # TRANSITION
-    return choose(rows, action, example)

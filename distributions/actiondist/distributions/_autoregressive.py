@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, register_kl
+from torch.distributions import Distribution, kl_divergence, register_kl
 
 from actiondist._nested import map_tensors
 from actiondist._tensors import is_eager
 from actiondist._types import Action, ActionLike, Mask
 from actiondist.distributions._distribution import ActionDistribution
-from actiondist.distributions._path import Path, path_kl
+from actiondist.distributions._path import Path
 
 if TYPE_CHECKING:
     from actiondist.heads._autoregressive import AutoregressiveHead
@@ -143,9 +143,9 @@ def _copy_of(values: Tensor) -> Tensor:
 def _autoregressive_kl(p: Autoregressive, q: Autoregressive) -> Tensor:
     """An unbiased estimate, from one fresh path of `p`."""
     batch = torch.broadcast_shapes(p.batch_shape, q.batch_shape)
-    return _kl_from_path(p.expand(batch)._draw_path(), q)
+    return kl_divergence(p.expand(batch)._draw_path(), q)
 
 
 @register_kl(Path, Autoregressive)
 def _kl_from_path(p: Path, q: Autoregressive) -> Tensor:
-    return path_kl(p, q.along(p.sample()))
+    return kl_divergence(p, q.along(p.sample()))

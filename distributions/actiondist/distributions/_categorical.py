@@ -1,169 +1,132 @@
-"""The three discrete distributions."""
+"""The three categorical distributions: one choice, independent axes, and one softmax over tuples.
+
+They read the user's arguments and translate between actions and the slots of a softmax. `_masking` builds that
+softmax from the scores and the mask, and `_softmax` has the mathematics.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, constraints, register_kl
+from torch.distributions import Categorical, Distribution, constraints, register_kl
 
+from actiondist import _tuning
 from actiondist._checks import check_actions
-from actiondist._tensors import (
-    Action,
-    Mask,
-    OnEmpty,
-    Sizes,
-    as_on_empty,
-    as_scores,
-    as_sizes,
-    as_tensor,
-    brief,
-    broadcast,
-    can_check,
-    constant,
-    is_eager,
-    is_plain,
-)
-from actiondist.distributions import _softmax, _steering
+from actiondist._tensors import as_on_empty, as_scores, as_sizes, as_tensor, brief, broadcast, can_check, constant
+from actiondist._torch_private import was_given_probs
+from actiondist._types import ActionLike, ArrayLike, Mask, OnEmpty, Sizes
+from actiondist.distributions import _steering
 from actiondist.distributions._distribution import ActionDistribution
-from actiondist.distributions._layout import Layout
-from actiondist.distributions._masking import axis_softmaxes
+from actiondist.distributions._known_samples import is_known_sample, note_sample
+from actiondist.distributions._masking import dense_softmax, listed_softmax, masked_softmax
 from actiondist.distributions._softmax import Softmax
-from actiondist.distributions._sparse import SparseSoftmax
 from actiondist.masks._forms import MaskForm, needs_reading
-from actiondist.masks._legal_indices import LegalIndices
+from actiondist.masks._legal_indices import LegalIndices, legal_slots
 
 _Self = TypeVar("_Self", bound="DiscreteDistribution")
 _NO_SHAPE = torch.Size()
 
 
-class _Draw:
-    """A distribution's last sample, whose range needs no check. `place` is where it is in a sparse softmax."""
-
-    def __init__(self, action: Tensor, place: Tensor | None) -> None:
-        # On a CPU it may be edited through NumPy, which leaves no trace. Elsewhere, comparing values is a wait.
-        self._action, self.place = action.clone() if _softmax._is_tunable(action) else action, place
-        self._version = None if self._action is not action else _version(action)
-
-    def is_of(self, actions: Tensor) -> bool:
-        if self._version is None:
-            return actions.dtype == torch.long and is_eager(actions) and torch.equal(actions, self._action)
-        return actions is self._action and _version(actions) == self._version
-
-
-def _version(action: Tensor) -> int:
-    return 0 if action.is_inference() else action._version
-
-
-def _total(values: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(operator.add, values)
-
-
 class DiscreteDistribution(ActionDistribution):
-    """A softmax for each of `sizes`, over slots that the subclasses give a meaning."""
+    """A distribution over actions that stand for the slots of a masked softmax, or of one softmax per axis.
 
-    _derived = ("_sizes", "_layout", "_blocks", "_drawn")
+    Args:
+        scores: Unnormalised log-probabilities `(..., slots)`, in float32 or float64.
+        mask: In any form that `form` accepts.
+        form: The action's axes, and what a slot stands for.
+        on_empty: As for `MaskedCategorical`.
+        validate_args: As for `MaskedCategorical`.
+    """
 
-    nvec: Sizes
-    _is_joint = False
-    _sizes: Sizes
-    _layout: Layout | None
-    _blocks: list[Softmax]
-    _drawn: _Draw | None
+    # Format 1 stored the last two.
+    _derived: ClassVar[tuple[str, ...]] = ("_softmax", "_sizes", "_layout", "_blocks")
+
+    def __init__(
+        self, scores: Tensor, mask: Mask, form: MaskForm, on_empty: OnEmpty, validate_args: bool | None
+    ) -> None:
+        # Distribution.__init__ is not called, because it would consult torch's global validation switch.
+        check = validate_args is not False
+        on_empty = as_on_empty(on_empty)
+        sizes = form.softmaxes()
+
+        if isinstance(mask, LegalIndices) and len(sizes) == 1:
+            slots = legal_slots(mask, sizes[0], scores.shape[:-1], scores.device, check)
+            scores, slots = _with_same_batch(scores, slots)
+            softmax = listed_softmax(scores, slots, on_empty, check)
+        else:
+            scores, flags = _with_flags(scores, mask, form, check)
+            softmax = masked_softmax(scores, flags, sizes, on_empty, check)
+
+        self.nvec = form.sizes
+        self._sizes = sizes  # the number of slots in each softmax
+        self._softmax: Softmax = softmax
+        self._batch_shape = scores.shape[:-1]
+        self._event_shape = _NO_SHAPE if form.kind == "choice" else torch.Size([len(form.sizes)])
+        self._validate_args = check
 
     def _arguments(self) -> dict[str, Any]:
-        sizes = {"nvec": self.nvec} if self._event_shape else {}
-        return {"logits": self.logits, **sizes, "validate_args": self._validate_args}
-
-    def _setup(
-        self,
-        logits: Tensor,
-        mask: Mask,
-        sizes: Sizes,
-        event: torch.Size,
-        on_empty: OnEmpty,
-        check: bool,
-        dense: bool = False,
-    ) -> None:
-        self._sizes, self._drawn = sizes, None
-        self._batch_shape, self._layout, self._blocks = axis_softmaxes(
-            logits, mask, sizes, as_on_empty(on_empty), check, dense
-        )
-        # Not Distribution.__init__: it would consult torch's global validation switch.
-        self._event_shape, self._validate_args = event, check
+        arguments = {"logits": self.logits, "validate_args": self._validate_args}
+        if self._event_shape:
+            arguments["nvec"] = self.nvec
+        return arguments
 
     @property
     def logits(self) -> Tensor:
         """Normalised log-probabilities, shaped like the input, -inf where illegal."""
-        return self._per_slot(lambda block: block.logits())
+        return self._softmax.logits().contiguous()
 
     @property
     def probs(self) -> Tensor:
         """Probabilities, shaped like the input, 0 where illegal."""
-        return self._per_slot(lambda block: block.probs())
+        return self._softmax.probs().contiguous()
 
     @property
     def mode(self) -> Tensor:
         """The most probable action."""
-        return self._action([block.mode() for block in self._blocks])
+        return self._to_actions(self._softmax.mode())
 
     @property
     def support(self) -> constraints.Constraint:
-        highest = torch.tensor(self.nvec, device=self._blocks[0].logp.device) - 1
-        each = constraints.integer_interval(0, highest.reshape(self._event_shape))
-        return constraints.independent(each, 1) if self._event_shape else each
+        highest = torch.tensor(self.nvec, device=self._like.device) - 1
+        each_axis: constraints.Constraint = constraints.integer_interval(0, highest.reshape(self._event_shape))
+        if self._event_shape:
+            return constraints.independent(each_axis, 1)
+        return each_axis
 
     def sample(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:
         """Draws legal actions, shaped `sample_shape + batch_shape + event_shape`."""
-        if isinstance(first := self._blocks[0], SparseSoftmax):
-            choice, place = first.draw(sample_shape)
-            action = self._action([choice])
-        else:
-            action, place = self._action([block.sample(sample_shape) for block in self._blocks]), None
-        if (not first.tuned or self._is_joint or self._has_gaps()) and is_eager(action):  # or else no check is spared
-            self._drawn = _Draw(action, place)
-        return action
+        actions = self._to_actions(self._softmax.sample(sample_shape))
+        note_sample(actions, self.nvec)
+        return actions
 
-    def log_prob(self, value: Action) -> Tensor:
+    def log_prob(self, value: ActionLike) -> Tensor:
         """The log-probability of whole actions; exactly -inf for an illegal one."""
-        layout, blocks = self._layout, self._blocks
-        actions = as_tensor(value, blocks[0].logp.device)
+        actions = as_tensor(value, self._like.device)
         if actions.shape != self._batch_shape + self._event_shape:
             actions, batch = self._broadcast(actions)
             if batch != self._batch_shape:
                 return self.expand(batch).log_prob(actions)
-        drawn = None if torch.compiler.is_dynamo_compiling() else self._drawn
-        is_ours = drawn is not None and drawn.is_of(actions)
-        if is_ours and drawn and drawn.place is not None:
-            return cast("SparseSoftmax", blocks[0]).log_prob_at(drawn.place)
-        # On a CPU, an action out of range shows at no cost, unless it is part of a joint index: gather raises, or it
-        # lands in padding or on no slot.
-        shows = blocks[0].tuned and not self._is_joint and not actions.is_floating_point()
-        if not (is_ours or shows):
-            self._check_range(actions)
-        choices = self._choices(actions if actions.dtype == torch.long else actions.long())
-        try:
-            if len(blocks) == 1 or layout is None:
-                logp = blocks[0].log_prob(choices)
-            else:
-                logp = _total(map(Softmax.log_prob, blocks, layout.split_axes(choices)))
-        except RuntimeError:
-            self._check_range(actions)
-            raise
-        if shows and not is_ours and self._has_gaps() and can_check(logp) and not math.isfinite(logp.detach().sum()):
-            self._check_range(actions)
-        return logp
+
+        if self._is_indexed_by_actions() and _tuning.range_check_by_gather(actions):
+            try:
+                return self._softmax.log_prob(self._to_choices(actions))
+            except RuntimeError:
+                pass  # the check below says which action is out of range
+        self._check_range(actions)
+        return self._softmax.log_prob(self._to_choices(actions.long()))
 
     def entropy(self) -> Tensor:
         """The entropy of the whole action, over what is legal."""
-        return _total(map(Softmax.entropy, self._blocks))
+        return self._softmax.entropy()
 
-    def expand(self: _Self, batch_shape: Sequence[int], _instance: Any = None) -> _Self:
+    def log_count(self) -> Tensor:
+        return self._softmax.log_count()
+
+    def expand(self: _Self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> _Self:
         return self._with_logits(self.logits.expand(*batch_shape, -1))
 
     def top_k(self: _Self, k: int) -> _Self:
@@ -173,31 +136,27 @@ class DiscreteDistribution(ActionDistribution):
             >>> MaskedCategorical([3.0, 2.0, 1.0, 0.0], mask=[0, 1, 1, 1]).top_k(2).probs
             tensor([0.0000, 0.7311, 0.2689, 0.0000])
         """
-        return self._with_logits(self._per_slot(lambda block: _steering.top_k(block.logits(), k)))
+        return self._with_logits(self._softmax.map_logits(lambda logp: _steering.top_k(logp, k)))
 
     def top_p(self: _Self, p: float) -> _Self:
         """The policy over the fewest legal actions whose probabilities add up to at least `p`, likewise."""
-        return self._with_logits(self._per_slot(lambda block: _steering.top_p(block.logits(), p)))
+        return self._with_logits(self._softmax.map_logits(lambda logp: _steering.top_p(logp, p)))
 
     def epsilon_greedy(self: _Self, epsilon: float | Tensor) -> _Self:
         """Any legal action with the chance `epsilon`, and else the best, likewise. Ties share the greedy mass.
 
         Args:
-            epsilon: One number, or one per row.
+            epsilon: One number, or one per row. It may be learned.
         """
-        chance = _steering.read_epsilon(epsilon, self._batch_shape, self._blocks[0].logp)
-        return self._with_logits(self._per_slot(lambda block: _steering.epsilon_greedy(block.logits(), chance)))
+        per_row = _steering.read_epsilon(epsilon, self._batch_shape, self._like)
+        return self._with_logits(self._softmax.map_logits(lambda logp: _steering.epsilon_greedy(logp, per_row)))
 
     def marginal(self, axis: int) -> MaskedCategorical:
         """The distribution of one axis alone."""
-        if not hasattr(axis, "__index__") or not -len(self.nvec) <= axis < len(self.nvec):
-            raise ValueError(f"axis must be from 0 to {len(self.nvec) - 1}, not {axis!r}.")
-        axis %= len(self.nvec)
-        if self._is_joint:
-            logits = _steering.marginal(self.logits, self.nvec, axis)
-        else:
-            logits = self.logits.narrow(-1, sum(self.nvec[:axis]), self.nvec[axis])
-        return MaskedCategorical(logits, validate_args=self._validate_args)
+        num_axes = len(self.nvec)
+        if not hasattr(axis, "__index__") or not -num_axes <= axis < num_axes:
+            raise ValueError(f"axis must be from 0 to {num_axes - 1}, not {axis!r}.")
+        return MaskedCategorical(self._marginal_logits(axis % num_axes), validate_args=self._validate_args)
 
     def relaxed_sample(self, temperature: float | Tensor = 1.0, *, hard: bool = True) -> Tensor:
         """A Gumbel-softmax sample, which has a gradient. It is shaped like `probs`, and 0 where illegal.
@@ -206,42 +165,70 @@ class DiscreteDistribution(ActionDistribution):
             temperature: The lower, the nearer the soft sample is to one-hot.
             hard: Whether to give an exact one-hot sample of the policy, with the soft one's gradient.
         """
-        return self._per_slot(lambda block: _steering.relaxed_sample(block.logits(), temperature, hard))
+        sample = self._softmax.map_logits(lambda logp: _steering.relaxed_sample(logp, temperature, hard))
+        return sample.contiguous()
 
-    def _has_gaps(self) -> bool:
-        return self._layout.padded if self._layout else type(self._blocks[0]) is SparseSoftmax
+    # What a subclass may change. By default, an action is the slot that was chosen on each axis.
 
-    def log_count(self) -> Tensor:
-        return _total(map(Softmax.log_count, self._blocks))
+    def _to_actions(self, choices: Tensor) -> Tensor:
+        return choices
 
-    def _with_logits(self: _Self, logits: Tensor, dense: bool = False) -> _Self:
-        other = self.__copy__()
-        other._setup(logits, None, self._sizes, self._event_shape, "raise", False, dense)
-        other._validate_args = self._validate_args
-        return other
-
-    def _action(self, choices: list[Tensor]) -> Tensor:
-        """The action that these choices, one tensor per block, stand for."""
-        return choices[0]
-
-    def _choices(self, actions: Tensor) -> Tensor:
+    def _to_choices(self, actions: Tensor) -> Tensor:
         return actions
 
-    def _per_slot(self, read: Callable[[Softmax], Tensor]) -> Tensor:
-        layout, values = self._layout, [read(block) for block in self._blocks]
-        return (layout.join(values) if layout else values[0]).contiguous()
+    def _is_indexed_by_actions(self) -> bool:
+        """Whether an action out of range is always an index out of bounds for the softmax."""
+        return self._softmax.is_rectangular
+
+    def _marginal_logits(self, axis: int) -> Tensor:
+        return self.logits.narrow(-1, sum(self.nvec[:axis]), self.nvec[axis])
+
+    # Helpers
+
+    @property
+    def _like(self) -> Tensor:
+        """A tensor with the policy's dtype and device."""
+        return self._softmax.blocks[0].logp
+
+    def _with_logits(self: _Self, logits: Tensor) -> _Self:
+        """A policy over the same actions. The logits are known to be sound, so they are not checked."""
+        other = self.__copy__()
+        other._softmax = masked_softmax(logits, None, self._sizes, "raise", check=False)
+        other._batch_shape = logits.shape[:-1]
+        return other
 
     def _broadcast(self, actions: Tensor) -> tuple[Tensor, torch.Size]:
-        """The actions broadcast against this batch, and the batch shape that results."""
-        event, expected = self._event_shape, self._batch_shape + self._event_shape
+        """The actions broadcast against this batch, and the batch shape that results, without sample dimensions."""
+        expected = self._batch_shape + self._event_shape
         shape = broadcast(actions.shape, expected)
-        if shape is None or (event and actions.shape[-1:] != event):
+        has_every_axis = not self._event_shape or actions.shape[-1:] == self._event_shape
+        if shape is None or not has_every_axis:
             raise ValueError(f"Actions of shape {tuple(actions.shape)} do not fit the shape {tuple(expected)}.")
-        return actions.expand(shape), shape[len(shape) - len(expected) : len(shape) - len(event)]
+        start = len(shape) - len(expected)
+        return actions.expand(shape), shape[start : start + len(self._batch_shape)]
 
     def _check_range(self, actions: Tensor) -> None:
-        if self._validate_args and can_check(actions):
-            check_actions(actions if self._event_shape else actions.unsqueeze(-1), self.nvec)
+        if not self._validate_args or not can_check(actions) or is_known_sample(actions, self.nvec):
+            return
+        if not self._event_shape:
+            actions = actions.unsqueeze(-1)
+        check_actions(actions, self.nvec)
+
+
+def _with_flags(scores: Tensor, mask: Mask, form: MaskForm, check: bool) -> tuple[Tensor, Tensor | None]:
+    """Reads the mask as flags. The scores are expanded if the mask has batch dimensions that they lack."""
+    if mask is None:
+        return scores, None
+    if isinstance(mask, Tensor) and not needs_reading(mask, scores):
+        return scores, mask
+    return _with_same_batch(scores, form.read(mask, scores.shape[:-1], scores.device, check))
+
+
+def _with_same_batch(scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    if mask.dim() == scores.dim() and mask.shape[:-1] == scores.shape[:-1]:
+        return scores, mask
+    batch = torch.broadcast_shapes(scores.shape[:-1], mask.shape[:-1])
+    return scores.expand(*batch, -1), mask.expand(*batch, -1)
 
 
 class MaskedCategorical(DiscreteDistribution):
@@ -263,20 +250,21 @@ class MaskedCategorical(DiscreteDistribution):
     has_enumerate_support = True
 
     def __init__(
-        self, logits: Any, mask: Mask = None, *, on_empty: OnEmpty = "raise", validate_args: bool | None = None
+        self, logits: ArrayLike, mask: Mask = None, *, on_empty: OnEmpty = "raise", validate_args: bool | None = None
     ) -> None:
-        logits, check = as_scores(logits), validate_args is not False
-        shape = logits.shape
-        self.nvec = (shape[-1],)
-        if needs_reading(mask, logits) and not isinstance(mask, LegalIndices):
-            mask = MaskForm("choice", self.nvec).read(mask, shape[:-1], logits.device, check)
-        self._setup(logits, mask, self.nvec, _NO_SHAPE, on_empty, check)
+        scores = as_scores(logits)
+        n = scores.shape[-1]
+        if not isinstance(n, (int, torch.SymInt)):  # `torch.jit.trace` gives sizes as tensors
+            n = int(n)
+        super().__init__(scores, mask, MaskForm("choice", (n,)), on_empty, validate_args)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         """All `n` actions, illegal ones included, along a new first dimension."""
-        values = torch.arange(self.nvec[0], device=self._blocks[0].logp.device)
+        values = torch.arange(self.nvec[0], device=self._like.device)
         values = values.view(-1, *[1] * len(self._batch_shape))
-        return values.expand(-1, *self._batch_shape) if expand else values
+        if expand:
+            return values.expand(-1, *self._batch_shape)
+        return values
 
 
 class MultiCategorical(DiscreteDistribution):
@@ -296,26 +284,28 @@ class MultiCategorical(DiscreteDistribution):
 
     def __init__(
         self,
-        logits: Any,
+        logits: ArrayLike,
         nvec: Sequence[int],
         mask: Mask = None,
         *,
         on_empty: OnEmpty = "raise",
         validate_args: bool | None = None,
     ) -> None:
-        self.nvec, check = as_sizes(nvec), validate_args is not False
-        logits = as_scores(logits, sum(self.nvec))
-        if needs_reading(mask, logits):
-            mask = MaskForm("axes", self.nvec).read(mask, logits.shape[:-1], logits.device, check)
-        self._setup(logits, mask, self.nvec, torch.Size([len(self.nvec)]), on_empty, check)
+        sizes = as_sizes(nvec)
+        scores = as_scores(logits, sum(sizes))
+        super().__init__(scores, mask, MaskForm("axes", sizes), on_empty, validate_args)
 
-    def _action(self, choices: list[Tensor]) -> Tensor:
-        if self._layout is None:
-            return choices[0].unsqueeze(-1)
-        return choices[0] if len(choices) == 1 else self._layout.join_axes(choices)
+    # The choices of a single softmax have no dimension for the axes.
 
-    def _choices(self, actions: Tensor) -> Tensor:
-        return actions if self._layout else actions.squeeze(-1)
+    def _to_actions(self, choices: Tensor) -> Tensor:
+        if len(self.nvec) == 1:
+            return choices.unsqueeze(-1)
+        return choices
+
+    def _to_choices(self, actions: Tensor) -> Tensor:
+        if len(self.nvec) == 1:
+            return actions.squeeze(-1)
+        return actions
 
 
 class JointCategorical(DiscreteDistribution):
@@ -333,29 +323,30 @@ class JointCategorical(DiscreteDistribution):
         tensor([1, 2])
     """
 
-    _is_joint = True
-
     def __init__(
         self,
-        logits: Any,
+        logits: ArrayLike,
         nvec: Sequence[int],
         mask: Mask = None,
         *,
         on_empty: OnEmpty = "raise",
         validate_args: bool | None = None,
     ) -> None:
-        self.nvec, check = as_sizes(nvec), validate_args is not False
-        tuples = math.prod(self.nvec)
-        logits = as_scores(logits, tuples)
-        if needs_reading(mask, logits) and not isinstance(mask, LegalIndices):
-            mask = MaskForm("tuples", self.nvec).read(mask, logits.shape[:-1], logits.device, check)
-        self._setup(logits, mask, (tuples,), torch.Size([len(self.nvec)]), on_empty, check)
+        sizes = as_sizes(nvec)
+        scores = as_scores(logits, math.prod(sizes))
+        super().__init__(scores, mask, MaskForm("tuples", sizes), on_empty, validate_args)
 
-    def _action(self, choices: list[Tensor]) -> Tensor:
-        return unravel(choices[0], self.nvec)
+    def _to_actions(self, choices: Tensor) -> Tensor:
+        return unravel(choices, self.nvec)
 
-    def _choices(self, actions: Tensor) -> Tensor:
+    def _to_choices(self, actions: Tensor) -> Tensor:
         return ravel(actions, self.nvec)
+
+    def _is_indexed_by_actions(self) -> bool:
+        return False  # with axes (3, 4), the action (0, 4) has the index of (1, 0)
+
+    def _marginal_logits(self, axis: int) -> Tensor:
+        return _steering.marginal(self.logits, self.nvec, axis)
 
 
 def _strides(sizes: Sizes, like: Tensor) -> Tensor:
@@ -363,10 +354,8 @@ def _strides(sizes: Sizes, like: Tensor) -> Tensor:
 
 
 def ravel(tuples: Tensor, sizes: Sizes) -> Tensor:
-    """The row-major index of each tuple."""
-    strides = _strides(sizes, tuples)
-    is_quicker = tuples.dtype == torch.long and is_plain(tuples)  # only a CPU multiplies matrices of integers
-    return tuples @ strides if is_quicker else (tuples * strides).sum(-1)
+    """The row-major index `(...)` of each tuple `(..., axes)`."""
+    return (tuples * _strides(sizes, tuples)).sum(-1)
 
 
 def unravel(index: Tensor, sizes: Sizes) -> Tensor:
@@ -381,20 +370,24 @@ def _kl(p: DiscreteDistribution, q: DiscreteDistribution) -> Tensor:
             f"KL needs the same actions and batches that broadcast, but p has sizes {brief(p.nvec)} and batch "
             f"{tuple(p.batch_shape)}, and q has sizes {brief(q.nvec)} and batch {tuple(q.batch_shape)}."
         )
-    if p.batch_shape != q.batch_shape or not p._blocks[0].is_like(q._blocks[0]):
-        p, q = (each._with_logits(each.logits.expand(*batch, -1), dense=True) for each in (p, q))  # laid out alike
-    return _total(map(Softmax.kl, p._blocks, q._blocks))
+    if p.batch_shape == q.batch_shape and p._softmax.is_aligned_with(q._softmax):
+        return p._softmax.kl(q._softmax)
+    dense_p = dense_softmax(p.logits.expand(*batch, -1), p._sizes, tuned=False)
+    dense_q = dense_softmax(q.logits.expand(*batch, -1), q._sizes, tuned=False)
+    return dense_p.kl(dense_q)
 
 
 for _family in (MaskedCategorical, MultiCategorical, JointCategorical):
     register_kl(_family, _family)(_kl)
 
 
-def from_torch(theirs: Categorical) -> MaskedCategorical:
-    if theirs._param is not vars(theirs).get("probs"):
-        return MaskedCategorical(theirs.logits)
-    possible = theirs.probs > 0  # its own logits would make every action possible
-    return MaskedCategorical(torch.where(possible, theirs.probs, 1.0).log(), possible)
+def from_torch(categorical: Categorical) -> MaskedCategorical:
+    """The same distribution as torch's, in which a probability of 0 is an illegal action."""
+    if not was_given_probs(categorical):
+        return MaskedCategorical(categorical.logits)
+    # Its own `logits` are of clamped probabilities, which would make every action possible.
+    is_possible = categorical.probs > 0
+    return MaskedCategorical(torch.where(is_possible, categorical.probs, 1.0).log(), is_possible)
 
 
 register_kl(MaskedCategorical, Categorical)(lambda p, q: _kl(p, from_torch(q)))

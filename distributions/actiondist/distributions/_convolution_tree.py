@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from actiondist._tensors import constant
-from actiondist.distributions._softmax import log_uniform
+from actiondist.distributions._sampling import log_uniform
 from actiondist.distributions._trellis import Trellis
 
 # If the limit is at least this likely, what underflowed cannot matter, and no second derivative overflows.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class ActionDistribution(Stored, Distribution):
     arg_constraints: dict[str, constraints.Constraint] = {}
     is_listable = True
 
-    _derived = ()
+    _derived: ClassVar[tuple[str, ...]] = ()
     _batch_shape: torch.Size
     _event_shape: torch.Size
 
@@ -51,6 +51,10 @@ class ActionDistribution(Stored, Distribution):
     def deterministic_sample(self) -> Action:
         """The name under which TorchRL looks for the greedy action."""
         return self.mode
+
+    def log_prob(self, value: ActionLike) -> Tensor:
+        """The log-probability of whole actions, which may nest: one for each row, and -inf where illegal."""
+        return super().log_prob(value)  # type: ignore[arg-type]  # torch's signature knows only tensors
 
     def along(self, action: ActionLike) -> ActionDistribution:
         """The policy along one action's path, for a learner. One with closed forms is that already."""
@@ -94,10 +98,6 @@ class ActionDistribution(Stored, Distribution):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)})"
-
-    def _on_a_path(self) -> ActionDistribution:
-        """TRANSITION."""
-        return self
 
 
 def is_continuous(distribution: Distribution, action: Action) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from torch.distributions import (
     register_kl,
 )
 
-from actiondist._tensors import as_tensor
+from actiondist._random import private_rng
+from actiondist._tensors import as_tensor, can_check
 from actiondist._types import Action, ActionLike
 from actiondist.distributions._categorical import from_torch
 from actiondist.distributions._distribution import ActionDistribution, estimate_log_ratio
@@ -29,9 +31,6 @@ def as_policy(distribution: Distribution) -> ActionDistribution:
     if isinstance(distribution, ActionDistribution):
         return distribution
     return Completed(distribution)
-
-
-complete = as_policy  # TRANSITION
 
 
 class Completed(ActionDistribution):
@@ -65,7 +64,14 @@ class Completed(ActionDistribution):
         if hasattr(type(self.base), "placeholder"):
             own: Action = self.__getattr__("placeholder")
             return own
-        return self.mode
+        # It may have no mode, or one that is NaN or has no finite density.
+        with contextlib.suppress(NotImplementedError, ValueError):
+            mode = self.mode
+            log_prob = self.log_prob(mode)
+            if not can_check(log_prob) or log_prob.isfinite().all():
+                return mode
+        with private_rng():
+            return self.sample()
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.base.sample(torch.Size(sample_shape))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from actiondist.distributions._softmax import gumbel
+from actiondist.distributions._sampling import gumbel
 from actiondist.distributions._trellis import Trellis
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Independent, Normal
+from torch.distributions import Distribution, Independent, Normal
 
-from actiondist._tensors import Action, as_tensor
+from actiondist._tensors import as_tensor
+from actiondist._types import ActionLike
 from actiondist.distributions._distribution import ActionDistribution
 
 
@@ -26,13 +27,14 @@ class Gaussian(ActionDistribution, Independent):  # type: ignore[type-arg]
     def mode(self) -> Tensor:
         return self.mean.clone()
 
-    def log_prob(self, value: Action) -> Tensor:
-        action, event = as_tensor(value, self.mean.device), self.event_shape
+    def log_prob(self, value: ActionLike) -> Tensor:
+        action = as_tensor(value, self.mean.device)
+        event = self.event_shape
         if action.dim() and action.shape[max(action.dim() - len(event), 0) :] != event:
             raise ValueError(f"Actions of shape {tuple(action.shape)} do not end in the shape {tuple(event)}.")
         log_prob: Tensor = Independent.log_prob(self, action)
         return log_prob
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Gaussian:
+    def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Gaussian:
         base = self.base_dist.expand(torch.Size(batch_shape) + self.event_shape)
         return Gaussian(base.loc, base.scale, len(self.event_shape))

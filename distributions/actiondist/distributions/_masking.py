@@ -1,80 +1,106 @@
-"""From scores and a mask to final logits, or to softmaxes: which path an input takes, and its checks.
+"""From scores and a mask to final logits, or to a softmax, and the checks on the way.
 
-Each function first tries a quick way and looks at the result once. Only if that shows a fault does the careful way
-run, which names it or repairs it.
+Faults are rare, so both first compute their result as if there were none, and look at it once. Only if that shows a
+fault does `_checked_logits` run, which names the fault or repairs it.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from actiondist import _tuning
 from actiondist._checks import check_logits, check_not_empty
-from actiondist._tensors import OnEmpty, Sizes, can_check, constant, is_eager
-from actiondist.distributions import _softmax
-from actiondist.distributions._layout import Layout, cached_layout, layout_for, slots
-from actiondist.distributions._softmax import Softmax, cut_gradient_at_illegal
-from actiondist.distributions._sparse import SparseSoftmax, few_legal, pick
-from actiondist.masks._legal_indices import LegalIndices, spread
+from actiondist._tensors import can_check, constant, has_derivative, is_eager
+from actiondist._types import OnEmpty, Sizes
+from actiondist.distributions._axes import AxisSoftmaxes
+from actiondist.distributions._layout import layout_for, slots
+from actiondist.distributions._softmax import DenseSoftmax, Softmax, cut_gradient_at_illegal
+from actiondist.distributions._sparse import SparseSoftmax, few_legal_slots
+from actiondist.masks._legal_indices import PADDING, spread
 
 _NEG_INF = torch.tensor(-math.inf, device="cpu")  # torch would wrap and convert a Python number anew on each call
 
-Blocks = tuple[torch.Size, Layout | None, list[Softmax]]
-
-
-def _mask_exactly(scores: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:
-        return scores
-    # The backward pass reads the mask, and by then an environment may have written the next one over it.
-    mask = mask.clone() if scores.requires_grad else mask
-    return torch.where(mask, scores, constant(-math.inf, scores, scores.dtype))
-
-
-def _mask_quickly(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Right unless an illegal slot holds NaN or +inf, which comes out as NaN."""
-    if mask is None:
-        return scores
-    if scores.numel() <= _softmax._SMALL:
-        return _mask_exactly(scores, mask) if scores.requires_grad else torch.where(mask, scores, _NEG_INF)
-    illegal = mask.logical_not().view(torch.uint8).neg_().float()  # 255, whose product with alpha overflows to -inf
-    return torch.add(scores, illegal, alpha=torch.finfo(scores.dtype).min)
-
 
 def final_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
-    """The scores with -inf where illegal."""
-    if _softmax._is_tunable(scores):
-        if mask is not None and len(sizes) == 1 and (legal := few_legal(scores, mask)) is not None:
-            picked = pick(scores, legal)
-            if math.isfinite(axis_maxima(picked, sizes).sum()):
-                return _put_back(cut_gradient_at_illegal(picked), legal, scores)
-        logits = _mask_quickly(scores, mask)
+    """A copy of the scores with -inf where illegal. They are not normalised.
+
+    Args:
+        scores: The scores of the axes side by side, `(..., sum(sizes))`.
+        mask: Bool flags that broadcast with the scores, or None.
+        sizes: The number of slots on each axis.
+        on_empty: Whether an axis with nothing legal raises, or gets zeros.
+        check: Whether to raise for faulty values.
+    """
+    if mask is None:
+        scores = scores.clone()
+    if _tuning.is_tunable(scores):
+        logits = _mask_on_cpu(scores, mask)
         if math.isfinite(axis_maxima(logits, sizes).sum()):
-            return logits.clone() if logits is scores else cut_gradient_at_illegal(logits)
-    return _carefully(scores, mask, sizes, on_empty, check)
+            return cut_gradient_at_illegal(logits)
+    return cut_gradient_at_illegal(_checked_logits(scores, mask, sizes, on_empty, check))
 
 
-def _put_back(picked: Tensor, legal: Tensor, like: Tensor) -> Tensor:
-    """`spread`, without its copies."""
-    starts = torch.arange(0, like.numel(), like.shape[-1], device="cpu").view(*legal.shape[:-1], 1)
-    real, logits = legal >= 0, torch.full((like.numel(),), -math.inf, dtype=like.dtype, device="cpu")
-    return logits.index_put_(((legal + starts)[real],), picked[real]).view(like.shape)
+def masked_softmax(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Softmax:
+    """The softmax of `final_logits`, for the same arguments. It masks and checks in fewer passes."""
+    if mask is None and len(sizes) > 1 and has_derivative(scores):
+        scores = scores.clone()  # a layout's gather keeps its input for the backward pass, and the caller may edit it
+    tuned = _tuning.is_tunable(scores)
+    if tuned:
+        softmax = _softmax_on_cpu(scores, mask, sizes)
+        if not _has_nan_on_cpu(softmax.blocks):
+            return softmax
+    elif check and is_eager(scores):
+        softmax = dense_softmax(_mask_by_where(scores, mask), sizes, tuned)
+        if not _has_nan(softmax.blocks):
+            return softmax
+    return dense_softmax(_checked_logits(scores, mask, sizes, on_empty, check), sizes, tuned)
 
 
-def _carefully(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
-    logits, check = _mask_exactly(scores, mask), check and can_check(scores)
-    if not check and on_empty == "raise":
-        return logits
-    maxima = axis_maxima(logits, sizes)
-    if check and math.isfinite(maxima.sum()):
-        return logits.clone() if logits is scores else logits
-    empty = maxima == -math.inf
-    if check:
-        check_logits(logits, sizes)
-        if on_empty == "raise":
-            check_not_empty(empty)
-    return logits.masked_fill(per_slot(empty, sizes), 0.0)
+def listed_softmax(scores: Tensor, legal: Tensor, on_empty: OnEmpty, check: bool) -> Softmax:
+    """`masked_softmax` for one axis whose legal slots are listed.
+
+    Args:
+        scores: Shaped `(..., n)`.
+        legal: The slots `(..., k)`, from `legal_slots`, with the batch shape of the scores.
+        on_empty: As for `final_logits`.
+        check: As for `final_logits`.
+    """
+    if _tuning.is_tunable(scores):
+        softmax = SparseSoftmax(scores, legal)
+        if not _has_nan_on_cpu(softmax.blocks):
+            return softmax
+    elif check and can_check(scores):
+        softmax = SparseSoftmax(scores, legal)
+        if not _has_nan(softmax.blocks):
+            return softmax
+    elif on_empty == "raise":  # there is nothing to check and nothing to repair
+        return SparseSoftmax(scores, legal)
+    # A fault is named, and an empty row made uniform, over all slots.
+    n = scores.shape[-1]
+    flags = spread(legal != PADDING, legal, n, False)
+    return masked_softmax(scores, flags, (n,), on_empty, check)
+
+
+def dense_softmax(logits: Tensor, sizes: Sizes, tuned: bool) -> Softmax:
+    """The softmax of each axis of final logits, with no checks. `tuned` is the answer of `_tuning.is_tunable`."""
+    if len(sizes) == 1:
+        return DenseSoftmax(logits, tuned and _tuning.choices_first(logits))
+    layout = layout_for(logits, sizes)
+    blocks = [DenseSoftmax(block, tuned and _tuning.choices_first(block)) for block in layout.split(logits)]
+    return AxisSoftmaxes(layout, blocks)
+
+
+def axis_maxima(logits: Tensor, sizes: Sizes) -> Tensor:
+    """The highest logit of each axis, `(..., axes)`. It is -inf if nothing is legal, and NaN if any logit is."""
+    logits = logits.detach()
+    if len(sizes) == 1:
+        return logits.amax(-1, keepdim=True)
+    layout = layout_for(logits, sizes)
+    return layout.join_axes([block.amax(-1) for block in layout.split(logits)])
 
 
 def per_slot(per_axis: Tensor, sizes: Sizes) -> Tensor:
@@ -85,64 +111,72 @@ def per_slot(per_axis: Tensor, sizes: Sizes) -> Tensor:
     return per_axis[..., axis_of_slot]
 
 
-def axis_maxima(logits: Tensor, sizes: Sizes) -> Tensor:
-    logits = logits.detach()
-    if len(sizes) == 1:
-        return logits.amax(-1, keepdim=True)
-    layout = layout_for(logits, sizes)
-    return layout.join_axes([block.amax(-1) for block in layout.split(logits)])
+# The general way
 
 
-def axis_softmaxes(
-    scores: Tensor, mask: Tensor | LegalIndices | None, sizes: Sizes, on_empty: OnEmpty, check: bool, dense: bool
-) -> Blocks:
-    """A masked softmax for each axis of a flat row: the batch shape, the layout and its blocks."""
-    tuned = _softmax._is_tunable(scores)
-    looks = tuned or (check and is_eager(scores))  # off the CPU, each look is a wait
-    if mask is not None and not isinstance(mask, Tensor):
-        scores, legal, is_full = _with_slots(scores, mask, check)
-        if (looks or (on_empty == "raise" and not (check and can_check(scores)))) and scores.numel():
-            block = SparseSoftmax(pick(scores, legal, is_full), legal, sizes[0], tuned)
-            if not looks or _are_sound([block]):
-                return scores.shape[:-1], None, [block]
-        mask = spread(legal >= 0, legal, sizes[0], False)
-    elif tuned and not dense and len(sizes) == 1 and (found := few_legal(scores, mask)) is not None:
-        block = SparseSoftmax(pick(scores, found), found, sizes[0], tuned)
-        if _are_sound([block]):
-            return scores.shape[:-1], None, [block]
-    if looks:
-        result = _blocks((_mask_quickly if tuned else _mask_exactly)(scores, mask), scores, sizes, tuned)
-        if _are_sound(result[2]):
-            return result
-    return _blocks(_carefully(scores, mask, sizes, on_empty, check), scores, sizes, tuned)
+def _mask_by_where(scores: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return scores
+    if has_derivative(scores):
+        # The backward pass reads the mask, and by then an environment may have written the next one over it.
+        mask = mask.clone()
+    return torch.where(mask, scores, constant(-math.inf, scores, scores.dtype))
 
 
-def _with_slots(scores: Tensor, mask: LegalIndices, check: bool) -> tuple[Tensor, Tensor, bool]:
-    """The scores and the legal slots in one batch shape, and whether those surely have no padding."""
-    *batch, n = scores.shape
-    legal, is_full = mask._slots(n, tuple(batch), scores.device, check)
-    if legal.shape[:-1] != scores.shape[:-1]:
-        both = torch.broadcast_shapes(legal.shape[:-1], batch)
-        legal, scores = legal.expand(*both, -1), scores.expand(*both, -1)
-    return scores, legal, is_full
+def _checked_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
+    """Masks the scores, raises for a fault if it may, and gives an empty axis zeros if `on_empty` asks for that."""
+    logits = _mask_by_where(scores, mask)
+    check = check and can_check(scores)
+    if not check and on_empty == "raise":
+        return logits
+
+    maxima = axis_maxima(logits, sizes)
+    if check and math.isfinite(maxima.sum()):
+        return logits
+    is_empty = maxima == -math.inf
+    if check:
+        check_logits(logits, sizes)
+    if check and on_empty == "raise":
+        check_not_empty(is_empty)
+    return logits.masked_fill(per_slot(is_empty, sizes), 0.0)
 
 
-def _blocks(logits: Tensor, scores: Tensor, sizes: Sizes, tuned: bool) -> Blocks:
-    if len(sizes) == 1:
-        return logits.shape[:-1], None, [Softmax(logits, False, tuned)]
-    if logits is scores and scores.requires_grad:
-        logits = scores.clone()  # a gather keeps it, and the caller may yet edit theirs
-    layout = (cached_layout if tuned else layout_for)(logits, sizes)
-    return logits.shape[:-1], layout, [Softmax(piece, True, tuned) for piece in layout.split(logits)]
+def _has_nan(blocks: Sequence[DenseSoftmax]) -> bool:
+    """Whether any row had NaN, +inf or nothing legal. It waits for the device once."""
+    maxima = [block.logp.detach().max() for block in blocks if block.logp.numel() > 0]
+    if len(maxima) > 1:
+        return math.isnan(torch.stack(maxima).max())
+    return any(math.isnan(maximum) for maximum in maxima)
 
 
-def _are_sound(blocks: list[Softmax]) -> bool:
-    """NaN, +inf or an empty row each turn a whole softmax to NaN, so one slot tells."""
-    if not blocks[0].tuned:
-        peaks = [block.logp.detach().max() for block in blocks if block.logp.numel()]
-        return not peaks or not math.isnan(peaks[0] if len(peaks) == 1 else torch.stack(peaks).max())
+# On a CPU, where `_tuning` chooses
+
+
+def _softmax_on_cpu(scores: Tensor, mask: Tensor | None, sizes: Sizes) -> Softmax:
+    if len(sizes) == 1 and _tuning.sparse_flags(scores):
+        legal = few_legal_slots(scores, mask)
+        if legal is not None:
+            return SparseSoftmax(scores, legal)
+    return dense_softmax(_mask_on_cpu(scores, mask), sizes, tuned=True)
+
+
+def _mask_on_cpu(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """As `_mask_by_where`, except that NaN or +inf in an illegal slot may come out as NaN."""
+    if mask is None:
+        return scores
+    if _tuning.additive_mask(scores):
+        # This is 0 where legal and 255 elsewhere, and 255 times the lowest float overflows to -inf.
+        illegal = mask.logical_not().view(torch.uint8).neg_().float()
+        return torch.add(scores, illegal, alpha=torch.finfo(scores.dtype).min)
+    if scores.requires_grad:
+        return _mask_by_where(scores, mask)
+    return torch.where(mask, scores, _NEG_INF)
+
+
+def _has_nan_on_cpu(blocks: Sequence[DenseSoftmax]) -> bool:
+    """As `_has_nan`. A fault turns a whole softmax to NaN, so its first slot tells."""
     for block in blocks:
-        witness = block.logp.detach().select(block.dim, 0) if block.large else block.logp
-        if not torch.equal(witness, witness):
-            return False
-    return True
+        first_slots = block.logp.select(block.dim, 0)
+        if not torch.equal(first_slots, first_slots):
+            return True
+    return False

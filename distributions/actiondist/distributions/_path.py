@@ -89,7 +89,7 @@ class Step(Stored):
     def log_prob(self) -> Tensor:
         if self._log_prob is not None:
             return self.where_it_applies(self._log_prob)
-        return self.where_it_applies(self.policy.log_prob(self.action))  # type: ignore[arg-type]
+        return self.where_it_applies(self.policy.log_prob(self.action))
 
     def flatten(self, choice: ActionLike) -> Tensor:
         """A choice of this part as final logits hold it, `(..., elements)`."""
@@ -184,7 +184,7 @@ class Path(ActionDistribution):
 
 
 @register_kl(Path, Path)
-def path_kl(p: Path, q: Path) -> Tensor:
+def _path_kl(p: Path, q: Path) -> Tensor:
     """The sum of the steps' KL. Averaged over the actions of `p`, it has the exact KL's value and gradient."""
     if p.steps.keys() != q.steps.keys():
         raise ValueError(f"KL needs the same parts, not {list(p.steps)} and {list(q.steps)}.")

@@ -4,106 +4,125 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._tensors import constant, is_eager, is_plain
-from actiondist._torch_private import has_tangents
-from actiondist.distributions._softmax import Softmax
-from actiondist.masks._legal_indices import listed, spread
+from actiondist import _tuning
+from actiondist._tensors import constant, has_derivative, is_eager, is_plain
+from actiondist.distributions._softmax import DenseSoftmax, Softmax, cut_gradient_at_illegal
+from actiondist.masks._legal_indices import PADDING, spread
 
-_MANY, _LONG = 32_768, 512  # logits in all and in a row; with fewer, finding the legal ones costs more than it saves
-_SHARE = 1 / 6  # of any row may be legal, and half that on average
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_GLANCE = 1024  # about this many slots of one row tell whether final logits are worth a full pass
 
 
-def few_legal(scores: Tensor, mask: Tensor | None) -> Tensor | None:
-    """The legal slots, padded with -1, if listing them pays. Final logits have no mask but their -inf."""
-    if scores.shape[-1] < _LONG or scores.numel() < _MANY or not is_plain(scores):
-        return None
-    if mask is not None and mask.shape != scores.shape:
-        return None
-    most = int(scores.shape[-1] * _SHARE)
-    if mask is not None:
-        return listed(mask.numpy(), most) if is_plain(mask) else None
-    values = scores.detach().numpy()
-    sample = values[(0,) * (values.ndim - 1)][:: 1 + values.shape[-1] // 1024]  # spares most dense inputs a pass
-    return listed(values != -math.inf, most) if (sample != -math.inf).mean() <= 1.5 * _SHARE else None
+class SparseSoftmax:
+    """A `Softmax` that holds a log-probability for each listed slot. Arguments and results are of the whole row.
 
+    Args:
+        scores: Shaped `(..., n)`.
+        slots: The legal slots `(..., k)`, with the batch shape of `scores`. Each row rises, so its padding comes first.
+    """
 
-def pick(scores: Tensor, slots: Tensor, is_full: bool = False) -> Tensor:
-    """The scores in `slots`, which have their batch shape, and -inf for padding."""
-    index = slots if is_full else slots.clamp_min(0)
-    if not scores.requires_grad:
-        picked = scores.gather(-1, index)
-    elif is_eager(scores) and not has_tangents():
-        picked = _gather(scores, index)
-    else:
-        picked = scores.clone().gather(-1, index)
-    return picked if is_full else picked.masked_fill(slots < 0, -math.inf)
+    is_rectangular = False
 
-
-class _Gather(torch.autograd.Function):
-    """Torch's own keeps the scores, which the caller may yet edit. And most of a step goes to the gradient's zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = scores.shape
-        return scores.gather(-1, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (index,) = ctx.saved_tensors
-        if not is_plain(grad) or grad.dtype not in _NUMPY_TYPES:
-            return grad.new_zeros(ctx.shape).scatter_add_(-1, index, grad), None
-        # NumPy asks for memory that is already zero, and in huge pages.
-        return torch.from_numpy(np.zeros(ctx.shape, _NUMPY_TYPES[grad.dtype])).scatter_add_(-1, index, grad), None
-
-
-_gather: Callable[..., Tensor] = _Gather.apply
-
-
-class SparseSoftmax(Softmax):
-    """`logp` has a value for each of `slots`. Arguments and results are of the whole row, as for any `Softmax`."""
-
-    def __init__(self, picked: Tensor, slots: Tensor, n: int, tuned: bool) -> None:
-        super().__init__(picked, False, tuned)
-        self.slots, self._n, self._is_one_row = slots, n, tuned and slots.numel() == slots.shape[-1]
+    def __init__(self, scores: Tensor, slots: Tensor) -> None:
+        self.slots = slots
+        self._num_slots = scores.shape[-1]
+        logits = _pick(scores, slots.clamp_min(0)).masked_fill(slots == PADDING, -math.inf)
+        # Its choices are places in `slots`.
+        self._listed = DenseSoftmax(logits)
+        self.blocks = (self._listed,)
 
     def logits(self) -> Tensor:
-        return spread(super().logits(), self.slots, self._n, -math.inf)
+        return spread(self._listed.logits(), self.slots, self._num_slots, -math.inf)
 
     def probs(self) -> Tensor:
-        return spread(super().probs(), self.slots, self._n, 0.0)
+        return spread(self._listed.probs(), self.slots, self._num_slots, 0.0)
+
+    def map_logits(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(self.logits())
 
     def mode(self) -> Tensor:
-        return self._slot(super().mode())
+        return self._slots_at(self._listed.mode())
 
-    def sample(self, shape: Sequence[int]) -> Tensor:
-        return self.draw(shape)[0]
-
-    def draw(self, shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-        """A sample, and for acting its place among the slots. What autograd records must not depend on past draws."""
-        place = super().sample(shape)
-        return self._slot(place), place if self.tuned and not self.logp.requires_grad else None
+    def sample(self, sample_shape: Sequence[int]) -> Tensor:
+        return self._slots_at(self._listed.sample(sample_shape))
 
     def log_prob(self, choices: Tensor) -> Tensor:
-        is_listed, place = (self.slots == choices.unsqueeze(-1)).max(-1)
-        return super().log_prob(place).where(is_listed, constant(-math.inf, place, self.logp.dtype))
+        logp = self._listed.logp
+        is_chosen = self.slots == choices.unsqueeze(-1)
+        # At most one place is chosen. If none is, the choice is illegal and the maximum is -inf.
+        chosen = torch.where(is_chosen, logp, constant(-math.inf, logp, logp.dtype))
+        return cut_gradient_at_illegal(chosen.amax(-1))
 
-    def log_prob_at(self, place: Tensor) -> Tensor:
-        """That of a draw, which needs no search."""
-        return self.logp.take(place) if self._is_one_row else super().log_prob(place)
+    def entropy(self) -> Tensor:
+        return self._listed.entropy()
 
-    def is_like(self, other: Softmax) -> bool:
-        return super().is_like(other) and is_eager(self.slots) and torch.equal(self.slots, other.slots)  # type: ignore[attr-defined]
+    def log_count(self) -> Tensor:
+        return self._listed.log_count()
 
-    def _slot(self, place: Tensor) -> Tensor:
-        if self._is_one_row and is_eager(place):  # as in acting, where each call counts
-            return self.slots.take(place)
-        slots = self.slots if place.dim() < self.slots.dim() else self.slots.expand(*place.shape, -1)
-        return slots.gather(-1, place.unsqueeze(-1)).squeeze(-1)
+    def is_aligned_with(self, other: Softmax) -> bool:
+        return isinstance(other, SparseSoftmax) and is_eager(self.slots) and torch.equal(self.slots, other.slots)
+
+    def kl(self, other: Softmax) -> Tensor:
+        return self._listed.kl(other)
+
+    def _slots_at(self, places: Tensor) -> Tensor:
+        slots = self.slots
+        has_sample_dims = places.dim() >= slots.dim()
+        if has_sample_dims:
+            slots = slots.expand(*places.shape, -1)
+        return slots.gather(-1, places.unsqueeze(-1)).squeeze(-1)
+
+
+def _pick(scores: Tensor, index: Tensor) -> Tensor:
+    """`scores.gather(-1, index)`, without keeping `scores` for the backward pass: the caller may yet edit them."""
+    if not has_derivative(scores):
+        return scores.gather(-1, index)
+    if not is_eager(scores):  # a compiler removes the copy
+        return scores.clone().gather(-1, index)
+    row_starts = torch.arange(0, scores.numel(), scores.shape[-1], device=scores.device)
+    flat_index = index + row_starts.view(*index.shape[:-1], 1)
+    return scores.flatten().index_select(0, flat_index.flatten()).view(index.shape)
+
+
+def few_legal_slots(scores: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Lists the legal slots for `SparseSoftmax`, if they are few enough for that to pay.
+
+    Args:
+        scores: Shaped `(..., n)`, and readable by NumPy. With no mask they are final logits, whose -inf is the mask.
+        mask: Bool flags, or None.
+    """
+    max_per_row = int(scores.shape[-1] * _tuning.MAX_LEGAL_SHARE)
+    if mask is not None:
+        if mask.shape != scores.shape or not is_plain(mask):
+            return None
+        return _list_flags(mask.numpy(), max_per_row)
+
+    values = scores.detach().numpy()
+    first_row = values[(0,) * (values.ndim - 1)]
+    glance = first_row[:: 1 + len(first_row) // _GLANCE]
+    looks_dense = (glance != -math.inf).mean() > 1.5 * _tuning.MAX_LEGAL_SHARE
+    if looks_dense:
+        return None
+    return _list_flags(values != -math.inf, max_per_row)
+
+
+def _list_flags(flags: NDArray[np.bool_], max_per_row: int) -> Tensor | None:
+    """The slots that are set, or None if a row has more than `max_per_row`, or the average row more than half that."""
+    *batch, n = flags.shape
+    num_rows = math.prod(batch)
+    if np.count_nonzero(flags) > num_rows * max_per_row // 2:
+        return None
+    rows, columns = np.divmod(np.flatnonzero(flags), n)
+    counts = np.bincount(rows, minlength=num_rows)
+    width = int(counts.max())
+    if not 0 < width <= max_per_row:
+        return None
+    slots = np.full((num_rows, width), PADDING)
+    is_listed = np.arange(width) >= (width - counts)[:, None]  # the last `count` places of each row
+    slots[is_listed] = columns
+    return torch.from_numpy(slots.reshape(*batch, width))

@@ -37,7 +37,7 @@ from actiondist.heads._legal_paths import LegalPaths
 from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, when_parts_are_empty, zero_scores
 from actiondist.heads._path_masks import FORCED, Forced, read_path_mask
 from actiondist.heads._path_parts import Part, link_parts
-from actiondist.heads._spec import HeadSpec
+from actiondist.heads._spec import HeadSpec, WhenEmpty
 from actiondist.heads._steps import choices_of, take_step, where_part_applies
 from actiondist.masks._flags import as_flags
 
@@ -188,7 +188,7 @@ class AutoregressiveHead(Head):
             if not part.given:
                 in_part(key, part.head.declare_mask, part_example)
 
-    def _on_empty(self) -> Any:
+    def _on_empty(self) -> WhenEmpty:
         return when_parts_are_empty([part.spec for part in self._parts.values()])
 
     def _legal_paths(self, mask: dict[Hashable, Any] | None, context: Tensor) -> LegalPaths:
@@ -251,13 +251,11 @@ class AutoregressiveHead(Head):
         self.embeddings = nn.ModuleDict()
         keys = list(self._parts)
         for position, part in enumerate(self._parts.values()):
-            scorer = self._own_scorers.get(part.key)
-            if scorer is None:
-                scorer = nn.Linear(self.param_size, part.head.param_size)  # type: ignore[assignment]
-                scorer.weight.data.mul_(0.1)  # type: ignore[union-attr]  # start near uniform
-                scorer.bias.data.zero_()  # type: ignore[union-attr]
-            if isinstance(scorer, nn.Module):
-                self.scorers[str(position)] = scorer
+            own_scorer = self._own_scorers.get(part.key)
+            if own_scorer is None:
+                self.scorers[str(position)] = _near_uniform_layer(self.param_size, part.head.param_size)
+            elif isinstance(own_scorer, nn.Module):
+                self.scorers[str(position)] = own_scorer
 
             is_read_later = any([later not in self._own_scorers for later in keys[position + 1 :]])
             if is_read_later:
@@ -303,6 +301,13 @@ def _read_parts(parts: Any) -> tuple[Nesting, Sizes | None, dict[Hashable, Head]
     if isinstance(parts, Mapping):
         return "dict", None, heads
     return "tuple", None, heads
+
+
+def _near_uniform_layer(in_features: int, out_features: int) -> nn.Linear:
+    layer = nn.Linear(in_features, out_features)
+    layer.weight.data.mul_(0.1)
+    layer.bias.data.zero_()
+    return layer
 
 
 def _while_legal(live: Tensor | None, step: Step) -> Tensor | None:

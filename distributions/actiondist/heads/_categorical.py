@@ -14,6 +14,7 @@ from actiondist._types import OnEmpty, Sizes
 from actiondist.distributions._categorical import DiscreteDistribution, MaskedCategorical, MultiCategorical
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms
 from actiondist.heads._discrete import DiscreteHead
+from actiondist.heads._head import Head
 from actiondist.masks._forms import MaskForm
 from actiondist.masks._legal_indices import LegalIndices
 
@@ -96,3 +97,13 @@ class MultiCategoricalHead(IndependentHead):
 
     def _arguments(self) -> dict[str, Any]:
         return {"nvec": self.nvec, **super()._arguments()}
+
+
+def is_bare_softmax(head: Head) -> bool:
+    """Whether a head's final logits are sure to be its scores, so that a framework may leave the head out.
+
+    This is no field of `HeadSpec`, because a wrapper that edits the logits would pass the field on, and be left out.
+    """
+    if type(head) not in (CategoricalHead, MultiCategoricalHead) or "logits" in vars(head):
+        return False
+    return not head.get_submodule("transforms.steps")

@@ -97,19 +97,18 @@ class ChoiceEmbedding(Stored, nn.Module):
 
     def _embed_discrete(self, action: Action, example: Action, like: Tensor) -> Tensor:
         assert self.table is not None
-        vectors: Tensor
         if isinstance(action, Tensor) and isinstance(example, Tensor) and example.dim() == 0:  # a single choice
-            vectors = self.table(action.long() + self._offsets[0])
-            return vectors
+            vector: Tensor = self.table(action.long() + self._offsets[0])
+            return vector
         elements = flatten(action, example, torch.long).index_select(-1, constant(self._discrete, like))
-        vectors = self.table(elements + constant(self._offsets, like))
+        vectors: Tensor = self.table(elements + constant(self._offsets, like))
         return vectors.sum(-2)
 
     def _embed_continuous(self, action: Action, example: Action, like: Tensor) -> Tensor:
         assert self.linear is not None
         scaling = getattr(self, "scaling", None)
         if scaling is None:
-            scaling = constant((tuple(self.center), tuple(self.scale)), like, like.dtype)
+            scaling = constant((*self.center, *self.scale), like, like.dtype).view(2, -1)
         center, scale = scaling.unbind()
         standardised = (flatten(action, example, like.dtype) - center) / scale
         elements = standardised.index_select(-1, constant(self._continuous, like))

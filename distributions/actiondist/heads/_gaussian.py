@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actiondist._checks import NoLegalAction, first_true, name_row
-from actiondist._tensors import Action, Mask, as_scores, can_check, constant
+from actiondist._errors import InvalidInput, NoLegalAction, first_true
+from actiondist._tensors import as_scores, can_check, constant
+from actiondist._types import ActionLike, ArrayLike, Mask
+from actiondist.authoring import read_flags
 from actiondist.distributions._gaussian import Gaussian
-from actiondist.heads._discrete import for_each_row
-from actiondist.heads._head import Head
-from actiondist.masks._forms import MaskForm
+from actiondist.heads._head import Head, assignable_property
+from actiondist.heads._spec import HeadSpec
 
 _MAX_LOG_STD = 20.0  # keeps the variance and its inverse finite in float32
 
@@ -36,68 +38,90 @@ class GaussianHead(Head):
         tensor([5., 5.])
     """
 
-    # Not buffers, which casting the module to half precision would round.
-    _center: tuple[float, ...]
-    _scale: tuple[float, ...]
+    _derived = ("_center", "_scale")
 
-    def __init__(self, shape: int | Sequence[int], *, center: Any = 0.0, scale: Any = 1.0) -> None:
+    def __init__(self, shape: int | Sequence[int], *, center: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         super().__init__()
         self.shape = torch.Size(shape if isinstance(shape, Sequence) else [shape])
         self.param_size = 2 * self.shape.numel()
-        self._center, self._scale = (numbers_of(value, self.shape) for value in (center, scale))
+        # Not buffers, which casting the module to half precision would round.
+        self._center = _per_element(center, self.shape)
+        self._scale = _per_element(scale, self.shape)
         if not np.isfinite([self._center, self._scale]).all() or min(self._scale, default=1) <= 0:
             raise ValueError(f"center must be finite and scale positive, not {center!r} and {scale!r}.")
 
     def _arguments(self) -> dict[str, Any]:
-        center, scale = (np.reshape(value, self.shape).tolist() for value in (self._center, self._scale))
-        return {"shape": tuple(self.shape), "center": center, "scale": scale}
+        return {
+            "shape": tuple(self.shape),
+            "center": np.reshape(self._center, self.shape).tolist(),
+            "scale": np.reshape(self._scale, self.shape).tolist(),
+        }
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.shape)}"
 
+    @assignable_property
+    def spec(self) -> HeadSpec:
+        return dataclasses.replace(super().spec, on_empty="raise")
+
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
-        """The means, and then the log standard deviations."""
+        """The means `center + scale * params`, and then the log standard deviations `log(scale) + params`."""
         params = as_scores(params, self.param_size, "params")
-        if (on := self.read_mask(mask, params)) is not None:
-            if can_check(on) and not on.all():
-                raise NoLegalAction(
-                    f"The mask of a continuous action is 0 in {name_row(first_true(~on.squeeze(-1)))}. To switch "
-                    "the part off, name it in CompositeHead(..., optional=[...])."
-                )
-            params = params.expand(*on.shape[:-1], -1)
-        return gaussian_logits(params, self._center, self._scale)
+        is_on = self.read_mask(mask, params)
+        if is_on is not None:
+            _check_is_on(is_on.squeeze(-1))
+            params = params.expand(*is_on.shape[:-1], -1)
+        _check_finite(params)
+
+        raw_mean, raw_log_std = params.clone().chunk(2, -1)
+        center = constant(self._center, params, params.dtype)
+        scale = constant(self._scale, params, params.dtype)
+        mean = center + scale * raw_mean
+        log_std = raw_log_std.clamp(-_MAX_LOG_STD, _MAX_LOG_STD) + scale.log()
+        return torch.cat([mean, log_std], -1)
 
     def distribution(self, logits: Tensor) -> Gaussian:
         logits = as_scores(logits, 2 * self.shape.numel())
-        mean, log_std = (half.reshape((*logits.shape[:-1], *self.shape)) for half in logits.chunk(2, -1))
-        return Gaussian(mean.clone(), log_std.exp(), len(self.shape))
+        shape = (*logits.shape[:-1], *self.shape)
+        mean, log_std = logits.chunk(2, -1)
+        return Gaussian(mean.reshape(shape).clone(), log_std.reshape(shape).exp(), len(self.shape))
 
-    def force(self, mask: Mask, action: Action, where: Any) -> Mask:
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
         raise ValueError("A continuous action cannot be forced under a GaussianHead. Use a BoundedHead.")
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Mask:
+    def read_mask(self, mask: Mask, params: Tensor) -> Tensor | None:
         if mask is None:
             return None
         try:
-            return for_each_row(MaskForm("choice", (1,)).read(mask, params.shape[:-1], params.device), params)
+            return read_flags(mask, 1, params)
         except ValueError as error:
             raise ValueError(f"{error} A continuous part takes no mask but one flag that switches it off.") from None
 
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
-        on = self.read_mask(mask, params)
-        return params.new_zeros(params.shape[:-1], dtype=torch.bool) if on is None else ~on.squeeze(-1)
+        is_on = self.read_mask(mask, params)
+        if is_on is None:
+            return params.new_zeros(params.shape[:-1], dtype=torch.bool)
+        return ~is_on.squeeze(-1)
 
 
-def gaussian_logits(params: Tensor, center: tuple[float, ...], scale: tuple[float, ...]) -> Tensor:
+def _check_is_on(is_on: Tensor) -> None:
+    if can_check(is_on) and not is_on.all():
+        raise NoLegalAction(
+            "The mask of a continuous action is 0 in {row}. To switch the part off, name it in "
+            "CompositeHead(..., optional=[...]).",
+            rows=~is_on,
+        )
+
+
+def _check_finite(params: Tensor) -> None:
     if can_check(params) and not params.isfinite().all():
         *row, slot = first_true(~params.isfinite())
-        raise ValueError(f"Parameter {slot} of a Gaussian is NaN or infinite in {name_row(row)}.")
-    mean, log_std = params.clone().chunk(2, -1)
-    origin, unit = (constant(value, params, params.dtype) for value in (center, scale))
-    return torch.cat([origin + unit * mean, log_std.clamp(-_MAX_LOG_STD, _MAX_LOG_STD) + unit.log()], -1)
+        raise InvalidInput(f"Parameter {slot} of a Gaussian is NaN or infinite in {{row}}.", row=row)
 
 
-def numbers_of(value: Any, shape: Sequence[int]) -> tuple[float, ...]:
+def _per_element(value: ArrayLike, shape: Sequence[int]) -> tuple[float, ...]:
     """A number or an array, as one Python float for each element of `shape`."""
-    array = np.asarray(value.tolist() if isinstance(value, Tensor) else value, float)
-    return tuple(np.broadcast_to(array, tuple(shape)).ravel().tolist())
+    if isinstance(value, Tensor):
+        value = value.tolist()
+    array = np.broadcast_to(np.asarray(value, float), tuple(shape))
+    return tuple(array.ravel().tolist())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,13 @@ from torch.distributions import Distribution
 
 from actiondist._nested import parts_in
 from actiondist._stored import Stored
+from actiondist._tensors import is_eager
 from actiondist._types import Action, ActionLike, ArrayLike, Mask, ParsedMask
 from actiondist.heads._spec import HeadSpec, find_example, find_spec
-from actiondist.heads._spec import zero_params as zero_params
 from actiondist.masks._flags import as_values, shape_of
+from actiondist.masks._functions import is_function
 from actiondist.masks._legal_indices import LegalIndices
-from actiondist.masks._parsed import LIMIT_KEYS, Limits, flags_in, has_parts
-from actiondist.masks._parsed import is_blank as is_blank
+from actiondist.masks._parsed import LIMIT_KEYS, Limits, flags_in, has_parts, is_blank
 
 if TYPE_CHECKING:
     assignable_property = property
@@ -53,7 +53,7 @@ class Head(Stored, nn.Module):
     param_size: int
     follows_paths = False
 
-    _derived = ("_found_spec", "_found_example")
+    _derived: ClassVar[tuple[str, ...]] = ("_found_spec", "_found_example")
     _found_spec: HeadSpec | None = None
     _found_example: Action | None = None
 
@@ -138,7 +138,7 @@ class Head(Stored, nn.Module):
         """
         mask = self.read_mask(mask, params)
         blank = is_blank(mask, params[..., 0])
-        if spec_of(self).mask != "other":
+        if is_eager(params) and spec_of(self).mask != "other":  # a shortcut: such flags allow nothing if all are 0
             return blank
         # Zeros in all the flags of an action with parts say that it is off, though one part could do with them.
         if has_parts(mask) and all([flags.dtype == torch.bool for flags in flags_in(mask)]):
@@ -156,10 +156,6 @@ class Head(Stored, nn.Module):
         Args:
             example: One row's mask, without batch dimensions, that holds the highest values that may occur.
         """
-
-    def _overrides(self, base: type, *methods: str) -> bool:
-        """TRANSITION."""
-        return overrides(self, base, *methods)
 
 
 def overrides(head: Head, base: type, *methods: str) -> bool:
@@ -181,16 +177,18 @@ def spec_of(head: Head) -> HeadSpec:
 
 def _with_batch(mask: Mask, params: Tensor) -> ParsedMask:
     """Expands each array in a mask to the batch, knowing nothing of its meaning."""
-    if mask is None or callable(mask):
+    if mask is None or is_function(mask):
         return mask
     if isinstance(mask, Mapping):
         return {key: _with_batch(part, params) for key, part in mask.items()}
     if isinstance(mask, LegalIndices):
-        return LegalIndices(_with_batch(mask.indices, params))
+        return LegalIndices(_array_with_batch(mask.indices.to(params.device), params))
     if isinstance(mask, tuple) and not _is_one_row(mask):
         return tuple([_with_batch(part, params) for part in mask])
+    return _array_with_batch(as_values(mask, params.device), params)
 
-    values = as_values(mask, params.device)
+
+def _array_with_batch(values: Tensor, params: Tensor) -> Tensor:
     batch = params.shape[:-1]
     row = values.shape[-1:]
     if values.dim() > len(batch):

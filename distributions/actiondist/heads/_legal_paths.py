@@ -19,7 +19,7 @@ from actiondist.heads._parts import zero_scores
 from actiondist.heads._path_masks import FORCED, GRID, Forced
 from actiondist.heads._path_parts import Part
 from actiondist.masks._flags import as_flags
-from actiondist.masks._functions import as_pending, live_rows, prefer_parsed, with_sample_dims
+from actiondist.masks._functions import as_pending, is_function, live_rows, prefer_parsed, with_sample_dims
 from actiondist.masks._legal_indices import LegalIndices
 from actiondist.masks._parsed import any_flag, for_each_entry
 from actiondist.masks._tables import Pruner, Table, pick_rows
@@ -49,7 +49,7 @@ class LegalPaths:
         self._tables: dict[Hashable, Table] = {}
         batches = [context.shape[:-1], *[forced["where"].shape for forced in self.forced]]
         for key, part_mask in self._masks.items():
-            if not callable(part_mask):
+            if not is_function(part_mask):
                 table = in_part(key, self._table_of, self._parts[key], context.shape[:-1])
                 batches.append(table.batch)
                 self._tables[key] = _without_repeated_rows(table)
@@ -79,7 +79,7 @@ class LegalPaths:
         part = self._parts[key]
         mask = self._masks.get(key)
         sample_shape = params.shape[: params.dim() - 1 - len(self.batch)]
-        if callable(mask):
+        if is_function(mask):
             mask = _call(mask, part, chosen, params, len(sample_shape))
         elif part.given:
             indices = self._indices(part.given, chosen)
@@ -103,7 +103,7 @@ class LegalPaths:
         if not can_check(context):
             return
         for key, part in self._parts.items():
-            if callable(self._masks.get(key)):
+            if is_function(self._masks.get(key)):
                 return  # what comes after it may be out of reach
             if not part.takes_flags and not all([table.flags.all() for table in self._pruner.needs[key]]):
                 warnings.warn(

@@ -10,7 +10,7 @@ from torch import Tensor
 from actiondist._errors import RowError, first_true
 from actiondist._nested import map_tensors
 from actiondist._tensors import can_check
-from actiondist._types import Action, ParsedMask
+from actiondist._types import Action, Mask
 from actiondist.distributions._foreign import as_policy
 from actiondist.heads._head import Head
 from actiondist.masks._functions import only_in_rows
@@ -21,7 +21,7 @@ _Tree = TypeVar("_Tree")
 def live_logits(
     head: Head,
     params: Tensor,
-    mask: ParsedMask,
+    mask: Mask,
     live: Tensor | None,
     action: Action | None = None,
     greedy: bool = False,
@@ -34,7 +34,7 @@ def live_logits(
     Args:
         head: Any head.
         params: The network's output, `(*batch, param_size)`.
-        mask: As `head.read_mask` gives it.
+        mask: In any form that the head takes.
         live: A flag per row, or None for all rows.
         action: For a head that follows paths, the action whose path to take. By default it draws one.
         greedy: Whether such a head takes the greedy path instead of drawing one.
@@ -46,12 +46,12 @@ def live_logits(
     if can_check(live) and not live.any():
         logits = _final_logits(head, params, None, None, greedy)  # which keeps the weights in the graph
     else:
-        mask = with_stand_ins(mask, live)
+        parsed = with_stand_ins(head.read_mask(mask, params), live)
         if head.follows_paths:
-            mask = only_in_rows(mask, live)
+            parsed = only_in_rows(parsed, live)
             action = with_stand_ins(action, live)
         try:
-            logits = _final_logits(head, params, mask, action, greedy)
+            logits = _final_logits(head, params, parsed, action, greedy)
         except RowError as error:
             _blame_live_rows(error, live)
             raise
@@ -72,7 +72,7 @@ def with_stand_ins(tree: _Tree, live: Tensor) -> _Tree:
     return map_tensors(copy_rows, tree)
 
 
-def _final_logits(head: Head, params: Tensor, mask: ParsedMask, action: Action | None, greedy: bool) -> Tensor:
+def _final_logits(head: Head, params: Tensor, mask: Mask, action: Action | None, greedy: bool) -> Tensor:
     if head.follows_paths and (greedy or action is not None):
         policy = as_policy(head(params, mask))
         if action is None:

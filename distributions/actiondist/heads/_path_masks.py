@@ -17,6 +17,7 @@ from actiondist.heads._parts import zero_scores
 from actiondist.heads._path_parts import Part
 from actiondist.masks._flags import as_flags, as_values, shape_of
 from actiondist.masks._forms import MaskForm
+from actiondist.masks._functions import is_function
 from actiondist.masks._legal_indices import LegalIndices
 
 # A parsed mask is a dict by part, with two more keys.
@@ -58,7 +59,7 @@ def _lists_parts(mask: Mask) -> bool:
     """A tuple does. So does a list, unless it is rectangular."""
     if not isinstance(mask, list):
         return isinstance(mask, tuple)
-    is_all_arrays = all([part is not None and not callable(part) for part in mask])
+    is_all_arrays = all([part is not None and not is_function(part) for part in mask])
     return not is_all_arrays or len({shape_of(part) for part in mask}) > 1
 
 
@@ -77,7 +78,7 @@ def _read_array(values: Tensor, nvec: Sizes, batch: torch.Size) -> tuple[tuple[T
 
 def _read_part(mask: Mask, part: Part, parts: dict[Hashable, Part], context: Tensor) -> ParsedMask:
     batch = context.shape[:-1]
-    if callable(mask):
+    if is_function(mask):
         return mask
     if not part.given:
         return part.head.read_mask(mask, zero_scores(part.head, batch, context.device))

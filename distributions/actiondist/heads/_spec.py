@@ -102,7 +102,10 @@ def find_spec(head: Head, knows_when_empty: bool) -> HeadSpec:
         )
         if knows_when_empty:
             spec = dataclasses.replace(spec, on_empty=_when_empty(head))
-        return _with_mask_kind(head, spec)
+        spec = _with_mask_kind(head, spec)
+        if spec.on_empty == "raise" and _takes_fractions_for_flags(head, spec):
+            spec = dataclasses.replace(spec, on_empty="unchecked")
+        return spec
 
 
 @contextlib.contextmanager
@@ -171,6 +174,20 @@ def _obeys(head: Head, kind: MaskKind, dtype: torch.dtype, ranges: list[range]) 
         policy = head.distribution(head.logits(params, head.read_mask(flags, params)))
         if not policy.log_prob(action).abs() < 1e-4:
             return False
+    return True
+
+
+def _takes_fractions_for_flags(head: Head, spec: HeadSpec) -> bool:
+    """Such a head would not notice that a mask has been normalised."""
+    if spec.mask == "other":
+        return False
+    sizes = [len(values or ()) for values in spec.ranges]
+    width = sum(sizes) if spec.mask == "values" else math.prod(sizes)
+    params = zero_params(head, 1)
+    try:
+        head.logits(params, params.new_full((1, width), 0.5))
+    except Exception:
+        return False
     return True
 
 

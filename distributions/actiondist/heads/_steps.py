@@ -60,8 +60,8 @@ def take_step(
 
     chosen = choices_of(earlier)
     mask = legal.step_mask(part.key, chosen, params)
+    mask = _forced(mask, part, params, legal, live)
     try:
-        mask = _forced(mask, part, params, legal, live)
         _check_for_the_head(mask, part, params, live)
         logits = live_logits(part.head, params, mask, live, choice, greedy)
     except NoLegalAction as error:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from actiondist import _tuning
 from actiondist._stored import Stored
-from actiondist._tensors import as_scores, as_tensor, broadcast, can_check, is_plain, widest_float
+from actiondist._tensors import as_scores, as_tensor, broadcast, can_check, widest_float
 
 # RLlib's masking idiom marks an illegal action with -3.4e38 in place of -inf.
 _BANNED = -3e38
@@ -29,8 +30,7 @@ class Ordinal(Stored, nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         scores = as_scores(scores, name="scores")
-        is_usual = scores.dtype == torch.float32 and scores.numel() and is_plain(scores)
-        if is_usual and scores.min().item() > _BANNED:  # the same as below, in half the calls
+        if _tuning.ordinal_without_bans(scores, _BANNED):
             total = scores.cumsum(-1, dtype=torch.float64)
             return total.sub_((total.detach() if total.requires_grad else total).amax(-1, keepdim=True)).float()
         banned = scores <= _BANNED

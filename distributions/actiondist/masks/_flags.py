@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from actiondist._nested import map_tensors as map_tensors  # TRANSITION
-from actiondist._nested import tensors_in as tensors_in  # TRANSITION
 from actiondist._tensors import as_tensor, can_check, is_plain
 from actiondist._types import Mask, Shape, Sizes
 from actiondist.masks._legal_indices import LegalIndices

@@ -27,7 +27,7 @@ from torch import Tensor
 from actiondist._tensors import brief, broadcast, can_check
 from actiondist._types import Mask, Shape, Sizes
 from actiondist.masks._flags import as_flags, as_values, join, over_tuples, shape_of
-from actiondist.masks._legal_indices import LegalIndices, spread
+from actiondist.masks._legal_indices import LegalIndices, legal_slots, spread
 
 # How to read a mask with one entry per bit. "may_be_set": 0 forces the bit off and 1 leaves it free.
 # "gymnasium": 0 forces it off, 1 forces it on and 2 leaves it free.
@@ -124,7 +124,7 @@ class MaskForm(NamedTuple):
                 f"LegalIndices list the actions of one choice, and {brief(self.sizes)} are independent axes. Pass a "
                 "tuple with one for each axis, or use a JointHead."
             )
-        slots, _ = mask._slots(num_choices, batch, device, check)
+        slots = legal_slots(mask, num_choices, batch, device, check)
         flags = spread(slots >= 0, slots, num_choices, False).contiguous()
         if self.bits:
             return _flags_of_bits(torch.ones_like(flags), flags)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
 
@@ -35,6 +35,11 @@ class PendingMask:
 
     def __call__(self, chosen: dict[Hashable, Action]) -> Mask:
         return self.function(chosen)
+
+
+def is_function(mask: object) -> TypeGuard[MaskFunction]:
+    """`callable(mask)`, which `torch.compile` cannot trace for a dict that was built in the graph."""
+    return not isinstance(mask, (Tensor, Mapping, tuple)) and callable(mask)
 
 
 def as_pending(function: MaskFunction) -> PendingMask:
@@ -79,7 +84,7 @@ def live_rows(mask: ParsedMask) -> Tensor | None:
 
 
 def _map_functions(change: Callable[[PendingMask], PendingMask], mask: ParsedMask) -> ParsedMask:
-    if callable(mask):
+    if is_function(mask):
         return change(as_pending(mask))
     if isinstance(mask, tuple):
         return tuple([_map_functions(change, part) for part in mask])
@@ -99,7 +104,7 @@ def prefer_parsed(mask: Mask, for_one_sample: Mask, parsed: ParsedMask) -> Mask:
         for_one_sample: Its result for the first sample alone.
         parsed: That, as the head reads it, with the sample dimensions put in front.
     """
-    if mask is None or callable(mask) or isinstance(mask, LegalIndices):
+    if mask is None or is_function(mask) or isinstance(mask, LegalIndices):
         return mask
     if not isinstance(mask, (Mapping, tuple)):
         is_same_for_all = shape_of(mask) == shape_of(for_one_sample)

@@ -1,18 +1,20 @@
-"""A mask that lists the legal actions, and finding that list in a mask of flags."""
+"""A mask that lists the legal actions of each row."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from actiondist import _tuning
 from actiondist._errors import InvalidInput, first_true
 from actiondist._stored import Stored
-from actiondist._tensors import as_tensor, broadcast, can_check, is_plain
+from actiondist._tensors import as_tensor, broadcast, can_check
+from actiondist._types import ArrayLike
 
 PADDING = -1
 
@@ -34,7 +36,7 @@ class LegalIndices(Stored):
                 [0.0000, 0.0000, 1.0000, 0.0000]])
     """
 
-    def __init__(self, indices: Any) -> None:
+    def __init__(self, indices: ArrayLike) -> None:
         if isinstance(indices, list) and indices and isinstance(indices[0], tuple):
             raise ValueError("LegalIndices takes no tuples. Number them with np.ravel_multi_index, or make rows lists.")
         try:
@@ -50,26 +52,34 @@ class LegalIndices(Stored):
     def __repr__(self) -> str:
         return f"LegalIndices(shape={tuple(self.indices.shape)})"
 
-    def _slots(self, n: int, batch: Sequence[int], device: torch.device | None, check: bool) -> tuple[Tensor, bool]:
-        """A copy with each row in rising order, so the padding comes first; and whether it surely has none."""
-        given = indices_for(self, batch, device)
-        if not given.shape[-1]:
-            return torch.full((*given.shape[:-1], 1), -1, device=given.device), False
-        whole = given if given.dtype == torch.long else given.long()
-        if check and whole is given and given.numel() and is_plain(given):  # NumPy's calls cost far less
-            rows = given.numpy().copy()
-            rows.sort()
-            flat, k = rows.ravel(), rows.shape[-1]
-            lowest, repeats = flat.item(flat.argmin()), flat[1:] == flat[:-1]  # `min` goes through Python
-            repeats[k - 1 :: k] = False  # where one row meets the next
-            is_distinct = not np.count_nonzero(repeats if lowest >= 0 else repeats & (flat[1:] >= 0))
-            if lowest >= -1 and flat.item(flat.argmax()) < n and is_distinct:
-                return torch.from_numpy(rows), lowest >= 0
-        slots = whole.sort(-1).values
-        if not (check and can_check(given)):
-            return slots.clamp(-1, n - 1), False
-        _check_indices(given, slots, n)
-        return slots, False
+
+def legal_slots(mask: LegalIndices, n: int, batch: Sequence[int], device: torch.device | None, check: bool) -> Tensor:
+    """A sorted copy of the indices, so that each row's padding comes first.
+
+    Args:
+        mask: Indices shaped `(..., k)`.
+        n: The number of actions.
+        batch: The batch shape of the logits.
+        device: Where the result goes.
+        check: Whether to raise for an index that is out of range or comes twice. If not, indices are clamped.
+
+    Returns:
+        Integers `(..., max(k, 1))` from -1 to `n - 1`, whose leading dimensions broadcast with `batch`.
+    """
+    indices = indices_for(mask, batch, device)
+    if indices.shape[-1] == 0:
+        return torch.full((*indices.shape[:-1], 1), PADDING, device=indices.device)
+    if check and _tuning.numpy_index_check(indices):
+        rows = indices.numpy().copy()
+        rows.sort()
+        if _are_sound(rows, n):
+            return torch.from_numpy(rows)
+
+    slots = indices.long().sort(-1).values
+    if check and can_check(indices):
+        _check_indices(indices, slots, n)
+        return slots
+    return slots.clamp(PADDING, n - 1)
 
 
 def indices_for(mask: LegalIndices, batch: Sequence[int], device: torch.device | None) -> Tensor:
@@ -129,22 +139,20 @@ def _check_indices(indices: Tensor, slots: Tensor, n: int) -> None:
     )
 
 
+def _are_sound(slots: NDArray[np.int64], n: int) -> bool:
+    """Whether `_check_indices` would pass these sorted slots."""
+    flat = slots.ravel()
+    k = slots.shape[-1]
+    lowest = flat.item(flat.argmin())  # `min` and `max` would go through Python
+    highest = flat.item(flat.argmax())
+    is_repeat = flat[1:] == flat[:-1]
+    is_repeat[k - 1 :: k] = False  # where one row meets the next
+    if lowest == PADDING:
+        is_repeat &= flat[1:] != PADDING
+    return lowest >= PADDING and highest < n and not np.count_nonzero(is_repeat)
+
+
 def spread(values: Tensor, slots: Tensor, n: int, fill: float) -> Tensor:
-    """A row of `n` with `values` in their slots, and `fill` in the others."""
-    row = values.new_full((*values.shape[:-1], n + 1), fill)
+    """A row `(..., n)` with `values`, shaped `(..., k)`, in their `slots`, and `fill` in the others."""
+    row = values.new_full((*values.shape[:-1], n + 1), fill)  # with an extra first slot, where the padding lands
     return row.scatter(-1, slots.expand(values.shape) + 1, values)[..., 1:]
-
-
-def listed(flags: Any, most: int) -> Tensor | None:
-    """The slots of a NumPy array of flags, or None if a row has more than `most`."""
-    *batch, n = flags.shape
-    rows = math.prod(batch)
-    if np.count_nonzero(flags) > rows * most // 2:
-        return None
-    row, column = np.divmod(np.flatnonzero(flags), n)
-    counts = np.bincount(row, minlength=rows)
-    if not 0 < (k := int(counts.max())) <= most:
-        return None
-    slots = np.full((rows, k), -1)
-    slots[np.arange(k) >= (k - counts)[:, None]] = column
-    return torch.from_numpy(slots.reshape(*batch, k))

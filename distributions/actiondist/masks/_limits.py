@@ -18,7 +18,6 @@ from actiondist._types import Mask, Shape
 from actiondist.masks._flags import shape_of
 from actiondist.masks._forms import MaskForm
 from actiondist.masks._parsed import LIMIT_KEYS, Limits
-from actiondist.masks._parsed import flags_in as flags_in  # TRANSITION
 
 
 def read_bounds(mask: Mask, shape: Sequence[int], params: Tensor) -> Limits:

@@ -1,0 +1,59 @@
+"""The checks that a `Decoder` makes for a head, so that no head takes an illegal action in silence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from actiondist import ActionDistribution, Head, NoLegalAction
+from actiondist.authoring import Mask, can_check
+from actiondist_gym._rows import Rows
+from actiondist_gym._spaces import is_continuous
+
+
+def check_within_space(mask: Tensor, space: Space[Any]) -> None:
+    """Refuses one array of a mask that has left its space, as a normalised one has."""
+    if mask.dtype == torch.bool or not can_check(mask):
+        return
+    is_outside = torch.zeros_like(mask, dtype=torch.bool)
+    if isinstance(space, spaces.Box):
+        is_outside = (mask < float(space.low.min())) | (mask > float(space.high.max()))
+    if isinstance(space, spaces.MultiBinary):
+        is_outside = (mask < 0) | (mask > 1)
+    if mask.is_floating_point() and not is_continuous(space):
+        is_outside = is_outside | (mask != mask.round())
+    if is_outside.any():
+        raise ValueError(
+            f"The mask holds {mask[is_outside][0].item()}, which is outside its space, {space}. The usual cause is an "
+            "observation filter or normalisation that also changed the mask: exclude the mask from it."
+        )
+
+
+def check_not_empty(head: Head, rows: Rows, mask: Mask) -> None:
+    """Refuses the rows that have no legal action, before the head is run on them."""
+    if can_check(rows.scores):
+        _refuse(rows.that_count(head.is_empty(rows.scores.detach(), mask)))
+
+
+def check_logits(head: Head, rows: Rows, mask: Mask, logits: Tensor) -> None:
+    """Refuses the rows whose final logits an empty mask has made NaN, or all -inf."""
+    if not can_check(logits):
+        return
+    is_broken = logits.isnan().any(-1) | logits.isneginf().all(-1)
+    if is_broken.any():
+        _refuse(is_broken & head.is_empty(rows.scores.detach(), mask))
+
+
+def check_policy(policy: ActionDistribution) -> None:
+    """Refuses the rows in which a distribution is NaN, as torch's is if one of its axes has nothing legal."""
+    is_nan = policy.entropy().isnan()
+    if is_nan.any():
+        raise NoLegalAction("The head's distribution is NaN in {row}.", rows=is_nan)
+
+
+def _refuse(is_empty: Tensor) -> None:
+    if is_empty.any():
+        raise NoLegalAction("No legal action in {row}.", rows=is_empty)

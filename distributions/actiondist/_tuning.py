@@ -1,0 +1,135 @@
+"""The one place that chooses a fast path for a categorical policy.
+
+Every computation has a general way, which works on any device and under any transform or compiler. A fast path gives
+the same values, gradients and errors in less time. Each has one function here, named for it, that says when it applies.
+
+A path stays only if it gains a tenth or more in a whole step, with a network of two hidden layers of 256 units, on a
+realistic shape. `benchmarks/speed/paths.py` measures that by making each function return False, and
+docs/performance.md lists the gains.
+
+On a CPU, these facts explain the paths:
+
+- For small inputs only the number of calls matters, Python's included. NumPy's calls cost less than torch's.
+- `where` branches on each element, so an irregular mask makes it far slower than an addition.
+- Reductions over a short last dimension are not vectorised. Over a leading dimension they are.
+- A large temporary costs more to allocate than to fill, and autograd makes many.
+
+On other devices, the cost at any size is the number of operations and of waits for the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from actiondist._tensors import is_eager, is_plain
+from actiondist._torch_private import has_tangents
+from actiondist._types import Sizes
+
+# Numbers of logits in the whole input.
+MIN_TO_ADD_MASK = 2048
+MIN_TO_PUT_CHOICES_FIRST = 512
+MIN_TO_INVERT_CDF = 256
+MIN_TO_LIST_LEGAL = 32_768
+
+# Numbers of logits in one softmax.
+VECTOR_LANES = 16  # of float32, in the widest vector register
+MIN_ROW_TO_LIST_LEGAL = 512
+
+MAX_LEGAL_SHARE = 1 / 6  # of any row whose legal actions are listed, and half that on average
+MAX_MODERATE_SUM = 64.0  # a sum of scores up to here is as exact in float32 as a logit, and `exp` of it is safe
+MAX_MATRIX = 2**16  # elements
+
+
+def is_cpu(tensor: Tensor) -> bool:
+    """Whether Python can read a value without waiting for a device. Tests replace this to imitate a GPU."""
+    return tensor.is_cpu
+
+
+def is_tunable(tensor: Tensor) -> bool:
+    """Whether fast paths may run at all: on a CPU, with no tracing, no `torch.func` and no forward-mode AD."""
+    return is_cpu(tensor) and is_eager(tensor) and not has_tangents()
+
+
+# Building a softmax. Ask these only about a tensor that `is_tunable`: a traced size must not be compared.
+
+
+def additive_mask(scores: Tensor) -> bool:
+    """Add -inf to the illegal scores, in place of `where`."""
+    return scores.numel() > MIN_TO_ADD_MASK
+
+
+def choices_first(logits: Tensor) -> bool:
+    """Move the choices of a short softmax to the first dimension, so that the loops run over the rows."""
+    return logits.shape[-1] < VECTOR_LANES and logits.numel() > MIN_TO_PUT_CHOICES_FIRST
+
+
+def sparse_flags(scores: Tensor) -> bool:
+    """Try to list the legal actions of long rows, and take the softmax over those alone if they are few."""
+    return scores.shape[-1] >= MIN_ROW_TO_LIST_LEGAL and scores.numel() >= MIN_TO_LIST_LEGAL and is_plain(scores)
+
+
+def range_check_by_gather(actions: Tensor) -> bool:
+    """Leave the check of the actions' range to `gather`, which raises on a CPU at no extra cost."""
+    return actions.dtype == torch.long and is_cpu(actions)
+
+
+# Using a softmax.
+
+
+def inverse_cdf(logp: Tensor, sample_shape: Sequence[int]) -> bool:
+    """Sample with one random number per softmax, in place of one per slot."""
+    return is_tunable(logp) and logp.numel() * math.prod(sample_shape) > MIN_TO_INVERT_CDF
+
+
+def closed_form_entropy(logp: Tensor) -> bool:
+    """Give the entropy a backward pass of one multiplication, in place of autograd's five operations."""
+    return is_tunable(logp)
+
+
+# Masks and heads.
+
+
+def numpy_index_check(indices: Tensor) -> bool:
+    """Sort and check `LegalIndices` in NumPy."""
+    return is_plain(indices) and indices.dtype == torch.long and indices.numel() > 0
+
+
+def ordinal_without_bans(scores: Tensor, banned: float) -> bool:
+    """Skip the handling of banned bins in `Ordinal`, if every score is above `banned`."""
+    is_readable = is_tunable(scores) and scores.dtype == torch.float32 and scores.numel() > 0
+    return is_readable and scores.min().item() > banned
+
+
+def narrow_additive(scores: Tensor, sizes: Sizes) -> bool:
+    """Add the axes' scores in their own dtype, in place of float64."""
+    return _are_moderate(scores, sizes)
+
+
+def additive_by_matmul(sizes: Sizes) -> bool:
+    """Within `narrow_additive`, add them by one product with a matrix of zeros and ones."""
+    return sum(sizes) * math.prod(sizes) <= MAX_MATRIX and not _matmul_may_round()
+
+
+def numpy_sequential(scores: Tensor, sizes: Sizes, mask: Tensor) -> bool:
+    """Normalise a sequential head's steps in NumPy, as probabilities and not in log space."""
+    return is_plain(mask) and mask.shape[:-1] == scores.shape[:-1] and _are_moderate(scores, sizes)
+
+
+def _are_moderate(scores: Tensor, sizes: Sizes) -> bool:
+    """Whether NumPy may read the scores, and no sum of one score per axis exceeds `MAX_MODERATE_SUM`."""
+    if not (is_tunable(scores) and is_plain(scores) and scores.numel() > 0):
+        return False
+    values = scores.detach()
+    limit = MAX_MODERATE_SUM / len(sizes)
+    return torch.equal(values.clamp(-limit, limit), values)
+
+
+def _matmul_may_round() -> bool:
+    try:
+        return torch.is_autocast_enabled("cpu") or torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # the precision has been set for one backend, through `fp32_precision`
+        return True
