@@ -316,10 +316,8 @@ class Decoder(Stored, nn.Module):
         mask = _rules.apply_force(self.force, self.head, mask, rows)
         logits = live_logits(self.head, rows.scores, mask, rows.live, action, greedy)
 
-        if self._when_empty == "unchecked":
-            _head_checks.check_logits(self.head, rows, mask, logits)
-            if may_be_padding and can_check(logits):
-                _head_checks.check_policy(self.distribution(logits.detach()))
+        if may_be_padding and self._when_empty == "unchecked" and can_check(logits):
+            _head_checks.check_policy(self.distribution(logits.detach()))
         return logits
 
     def _masked_q_values(self, rows: Rows, may_be_padding: bool) -> Tensor:

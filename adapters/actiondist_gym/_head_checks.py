@@ -10,6 +10,7 @@ from torch import Tensor
 
 from actiondist import ActionDistribution, Head, NoLegalAction
 from actiondist.authoring import Mask, can_check
+from actiondist.heads._padding import refuse_empty_rows
 from actiondist_gym._rows import Rows
 from actiondist_gym._spaces import is_continuous
 
@@ -35,16 +36,7 @@ def check_within_space(mask: Tensor, space: Space[Any]) -> None:
 def check_not_empty(head: Head, rows: Rows, mask: Mask) -> None:
     """Refuses the rows that have no legal action, before the head is run on them."""
     if can_check(rows.scores):
-        _refuse(rows.that_count(head.is_empty(rows.scores.detach(), mask)))
-
-
-def check_logits(head: Head, rows: Rows, mask: Mask, logits: Tensor) -> None:
-    """Refuses the rows whose final logits an empty mask has made NaN, or all -inf."""
-    if not can_check(logits):
-        return
-    is_broken = logits.isnan().any(-1) | logits.isneginf().all(-1)
-    if is_broken.any():
-        _refuse(is_broken & head.is_empty(rows.scores.detach(), mask))
+        refuse_empty_rows(rows.that_count(head.is_empty(rows.scores.detach(), mask)))
 
 
 def check_policy(policy: ActionDistribution) -> None:
@@ -52,8 +44,3 @@ def check_policy(policy: ActionDistribution) -> None:
     is_nan = policy.entropy().isnan()
     if is_nan.any():
         raise NoLegalAction("The head's distribution is NaN in {row}.", rows=is_nan)
-
-
-def _refuse(is_empty: Tensor) -> None:
-    if is_empty.any():
-        raise NoLegalAction("No legal action in {row}.", rows=is_empty)

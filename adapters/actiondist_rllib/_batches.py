@@ -63,7 +63,7 @@ class Padding:
 
     def __init__(self, decoder: Decoder) -> None:
         self.logits = decoder.head.padding_logits(torch.zeros(())).cpu()
-        self.action = decoder.distribution(self.logits).placeholder
+        self.action: Any = decoder.distribution(self.logits).placeholder
 
     def fill_logits(self, logits: Tensor, live: Tensor) -> Tensor:
         return _fill(logits, self.logits, live)

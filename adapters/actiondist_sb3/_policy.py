@@ -171,7 +171,8 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
         # The base class sizes a distribution of its own from the action space, and takes only flat ones.
         super().__init__(observation_space, spaces.Discrete(self.decoder.head.param_size), *args, **kwargs)
         self.action_space = action_space
-        self._example = self.decoder.distribution(self.decoder.head.padding_logits(torch.zeros(()))).placeholder
+        padding = self.decoder.distribution(self.decoder.head.padding_logits(torch.zeros(())))
+        self._example = torch.as_tensor(padding.placeholder)
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)

@@ -374,6 +374,7 @@ PROMISES: dict[str, Callable[[Trial], None]] = {
     "shapes": _shapes,
     "inputs": _inputs,
     "rows": _rows,
+    "padding": _padding,
     "two stages": _two_stages,
     "sampling": _sampling,
     "mode": _mode,
@@ -382,6 +383,5 @@ PROMISES: dict[str, Callable[[Trial], None]] = {
     "gradients": _gradients,
     "mask": _mask,
     "legality": _legality,
-    "padding": _padding,
     "force": _force,
 }

@@ -90,8 +90,8 @@ def test_a_sample_with_an_empty_uniform_axis_can_be_forced():
     mask = torch.tensor([[0, 0, 0, 1, 1], [0, 0, 0, 1, 1], [0, 0, 0, 0, 0]]).bool()
     action = head(params, mask).sample()
     forced = head.force(mask, action, [True, False, True])
-    assert head(params, forced).log_prob(action)[0] == 0
-    assert torch.equal(forced[1:], mask[1:])
+    assert head(params, forced).log_prob(action)[[0, 2]].tolist() == [0, 0]
+    assert torch.equal(forced[1], mask[1])
 
 
 def test_a_forbidden_forced_action_names_all_its_rows():

@@ -187,6 +187,7 @@ def observe(case, head):
 
 def error_of(function, *args):
     """All that a user can see of the ValueError that the call raises."""
+    torch.manual_seed(0)  # the message may name a path that was drawn
     with pytest.raises(ValueError) as caught:  # noqa: PT011 (the caller compares the message)
         function(*args)
     error = caught.value

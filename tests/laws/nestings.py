@@ -182,7 +182,11 @@ def idle_params(model, mask):
 
 
 def needs_sampling(model):
-    """Whether `along` may leave an estimate random: it need not follow a composite's part that may not apply."""
+    """Whether a mean over the listed actions is not the mean over the policy.
+
+    `along` need not follow a composite's part that may not apply. And a listed action has one point for a continuous
+    part, while the gradient of the later parts' estimates is right only on average over that part.
+    """
     if isinstance(model, Leaf):
         return False
     if isinstance(model, Entities):
@@ -191,4 +195,7 @@ def needs_sampling(model):
         switched = [model.parts[i] for i in itertools.chain(model.only_if, model.optional)]
         if any(kind.is_estimated for part in switched for kind in part.leaves().values()):
             return True
+    earlier_kinds = [kind for part in model.parts[:-1] for kind in part.leaves().values()]
+    if isinstance(model, Sequence) and any(kind.is_continuous for kind in earlier_kinds):
+        return True
     return any(needs_sampling(part) for part in model.parts)

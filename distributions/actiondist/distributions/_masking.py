@@ -118,8 +118,8 @@ def _mask_by_where(scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores
     if has_derivative(scores):
-        # The backward pass reads the mask, and by then an environment may have written the next one over it.
-        mask = mask.clone()
+        # `~` copies the mask. The backward pass reads it, and by then an environment may have overwritten it.
+        return scores.masked_fill(~mask, -math.inf)
     return torch.where(mask, scores, constant(-math.inf, scores, scores.dtype))
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from actiondist._stored import Stored
-from actiondist._tensors import Sizes
 from actiondist._types import Sizes
 from actiondist.distributions._layout import layout_for
 from actiondist.heads._transforms import Bias, Ordinal, Temperature

@@ -97,11 +97,13 @@ class LimitedHead(Head):
         forced = Limits(limits)
         forced["legal"] = flags.expand(*was_empty.shape, -1)
 
+        if self._on_empty == "uniform":  # an empty row is as if it had no mask, and it may be padding
+            forced = self._with_own_limits(forced, only_action, rows=is_forced & was_empty)
+            is_forced = is_forced & ~was_empty
+
         if not can_check(flags) or not is_forced.any():
             return forced
         is_illegal = is_forced & self.is_empty(zeros, forced)
-        if self._on_empty == "uniform":
-            is_illegal = is_illegal & ~was_empty  # padding stays padding
         if is_illegal.any():
             raise NoLegalAction(
                 "The forced action is illegal in {row}. Force it only where the mask and the limits allow it.",
@@ -136,7 +138,16 @@ class LimitedHead(Head):
         return limits
 
     def _value_flags(self, limits: Limits) -> Tensor:
-        return for_each_value(limits["legal"], self._form, if_left_out=True)
+        return for_each_value(limits["legal"], self._form, if_left_out=1)
+
+    def _with_own_limits(self, limits: Limits, flags: Tensor, rows: Tensor) -> Limits:
+        """In these rows, replaces the mask by `flags` and the head's own costs and limits."""
+        low, high = self._total
+        costs = constant(self._costs, flags)
+        if "costs" in limits and limits["costs"].shape[-1] != len(costs):  # one for each item
+            costs = costs[1::2]
+        own: dict[str, Tensor | int] = {"legal": flags, "low": low, "high": high, "costs": costs}
+        return Limits({key: torch.where(rows.unsqueeze(-1), own[key], values) for key, values in limits.items()})
 
     # Final logits
 

@@ -19,7 +19,7 @@ from actiondist.distributions._composite import Composite
 from actiondist.distributions._conditions import in_both
 from actiondist.heads._adopted import as_part, is_head
 from actiondist.heads._head import Head, assignable_property, overrides, spec_of
-from actiondist.heads._padding import live_logits
+from actiondist.heads._padding import checked_logits, live_logits
 from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, read_conditions, when_parts_are_empty, zero_scores
 from actiondist.heads._spec import HeadSpec
 from actiondist.masks._flags import as_flags, join
@@ -97,7 +97,7 @@ class CompositeHead(Head):
                 rows = in_part(key, self._sort_rows, key, scores, masks.get(key), logits)
                 logits[key] = in_part(key, self._logits_of_part, key, rows, ~rows.is_skipped, logits)
             else:
-                logits[key] = in_part(key, heads[key].logits, scores, masks.get(key))
+                logits[key] = in_part(key, checked_logits, heads[key], scores, masks.get(key))
         return join(list(logits.values()))
 
     def distribution(self, logits: Tensor) -> Composite:

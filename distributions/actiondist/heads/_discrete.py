@@ -134,13 +134,11 @@ class DiscreteHead(Head):
         _check_condition_shape(is_forced, flags)
 
         allowed = flags
-        is_padding = torch.zeros_like(is_forced)
-        if self._on_empty == "uniform":  # a row with no flag stays padding, and elsewhere an empty axis allows all
-            is_padding = ~flags.any(-1, keepdim=True)
+        if self._on_empty == "uniform":  # an empty axis allows all its values
             is_empty_axis = axis_maxima(flags.float(), self._sizes) == 0
-            allowed = flags | (per_slot(is_empty_axis, self._sizes) & ~is_padding)
+            allowed = flags | per_slot(is_empty_axis, self._sizes)
         if self._validate and can_check(only_action):
-            _check_not_forbidden((is_forced & ~is_padding & only_action & ~allowed).any(-1))
+            _check_not_forbidden((is_forced & only_action & ~allowed).any(-1))
         return torch.where(is_forced, only_action & allowed, flags)
 
     # What a subclass gives

@@ -18,7 +18,7 @@ from actiondist.heads._spec import HeadSpec, find_example, find_spec
 from actiondist.masks._flags import as_values, shape_of
 from actiondist.masks._functions import is_function
 from actiondist.masks._legal_indices import LegalIndices
-from actiondist.masks._parsed import LIMIT_KEYS, Limits, flags_in, has_parts, is_blank
+from actiondist.masks._parsed import LIMIT_KEYS, Limits, flags_in, is_blank
 
 if TYPE_CHECKING:
     assignable_property = property
@@ -140,8 +140,8 @@ class Head(Stored, nn.Module):
         blank = is_blank(mask, params[..., 0])
         if is_eager(params) and spec_of(self).mask != "other":  # a shortcut: such flags allow nothing if all are 0
             return blank
-        # Zeros in all the flags of an action with parts say that it is off, though one part could do with them.
-        if has_parts(mask) and all([flags.dtype == torch.bool for flags in flags_in(mask)]):
+        # Zeros in all the flags of parts or limits say that it is off, even if that allows an empty subset.
+        if isinstance(mask, (Mapping, tuple)) and all([flags.dtype == torch.bool for flags in flags_in(mask)]):
             return blank
         return blank & self.is_empty(params, mask)
 

@@ -230,7 +230,8 @@ def _without_dead_ends(mask: ParsedMask, leads_on: Tensor, part: Part) -> Parsed
     legal = own & leads_on
     if part.spec.on_empty == "uniform":
         # It may become uniform only if its own mask is empty. Otherwise the later part must report the dead end.
-        fallback = torch.where(any_flag(own).unsqueeze(-1), own, leads_on)
+        keeps_own = any_flag(own) | leads_on.all(-1)
+        fallback = torch.where(keeps_own.unsqueeze(-1), own, leads_on)
         legal = torch.where(any_flag(legal).unsqueeze(-1), legal, fallback)
     return legal.to(part.spec.mask_dtype)
 

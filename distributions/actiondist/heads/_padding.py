@@ -1,4 +1,4 @@
-"""Running any head on a batch in which some rows do not count, such as padding. The head never sees their input."""
+"""Running any head for a container or an adapter, on a batch in which some rows may not count, such as padding."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from actiondist._errors import RowError, first_true
+from actiondist._errors import NoLegalAction, RowError, first_true
 from actiondist._nested import map_tensors
 from actiondist._tensors import can_check
 from actiondist._types import Action, Mask
 from actiondist.distributions._foreign import as_policy
-from actiondist.heads._head import Head
+from actiondist.heads._head import Head, spec_of
 from actiondist.masks._functions import only_in_rows
 
 _Tree = TypeVar("_Tree")
@@ -58,6 +58,23 @@ def live_logits(
     return torch.where(live.unsqueeze(-1), logits, head.padding_logits(logits))
 
 
+def checked_logits(head: Head, params: Tensor, mask: Mask) -> Tensor:
+    """`head.logits`. If the head checks nothing itself, this refuses a row that an empty mask has ruined."""
+    logits = head.logits(params, mask)
+    if not can_check(logits) or spec_of(head).on_empty != "unchecked":
+        return logits
+    is_ruined = logits.isnan().any(-1) | logits.isneginf().all(-1)
+    if is_ruined.any():
+        refuse_empty_rows(is_ruined & head.is_empty(params.detach(), mask))
+    return logits
+
+
+def refuse_empty_rows(is_empty: Tensor) -> None:
+    """Raises on behalf of a head."""
+    if is_empty.any():
+        raise NoLegalAction("No legal action in {row}: its mask allows nothing.", rows=is_empty)
+
+
 def with_stand_ins(tree: _Tree, live: Tensor) -> _Tree:
     """Copies the first live row over the rows that are not live, in each tensor of a mask or an action."""
     is_live = live.reshape(-1)
@@ -79,7 +96,7 @@ def _final_logits(head: Head, params: Tensor, mask: Mask, action: Action | None,
             action = policy.mode
         logits: Tensor = policy.along(action).logits  # type: ignore[attr-defined]  # as `follows_paths` promises
     else:
-        logits = head.logits(params, mask)
+        logits = checked_logits(head, params, mask)
 
     batch = params.shape[:-1]
     if logits.shape[:-1] != batch:

@@ -99,7 +99,8 @@ def _read_tables(mask: Mask, part: Part, sizes: Sizes, context: Tensor) -> Parse
     if isinstance(mask, LegalIndices):
         return LegalIndices(_checked_table(mask.indices.to(context.device), part, sizes, None, context))
     if part.takes_flags:
-        return _checked_table(as_flags(mask, context.device), part, sizes, len(part.values), context)
+        flags = as_flags(mask, context.device).to(part.spec.mask_dtype)
+        return _checked_table(flags, part, sizes, len(part.values), context)
     return _checked_table(as_values(mask, context.device), part, sizes, None, context)
 
 

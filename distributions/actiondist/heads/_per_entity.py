@@ -15,7 +15,7 @@ from actiondist._errors import RowError
 from actiondist._nested import map_tensors
 from actiondist._tensors import as_scores, as_sizes, can_check
 from actiondist._types import ActionLike, ArrayLike, Mask, ParsedMask, Shape
-from actiondist.distributions._actions import read_entity_actions
+from actiondist.distributions._actions import batch_of, read_entity_actions
 from actiondist.distributions._per_entity import PerEntity
 from actiondist.heads._composite import as_part_or_composite, force_and_keep_idle
 from actiondist.heads._head import Head, assignable_property, overrides, spec_of
@@ -86,9 +86,11 @@ class PerEntityHead(Head):
     def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
         """As for any head. An idle entity stays idle."""
         where = as_flags(where, name="condition")
+        actions = read_entity_actions(action, self._entity_spec.example, self.n)
+        if where.dim() == 0:  # the actions then show the batch, without which a mask's shape may be ambiguous
+            where = where.expand(batch_of(actions, self._entity_spec.example)[:-1])
         params, entity_mask = self._by_entity(zero_scores(self, where.shape, where.device), mask)
         is_idle = self.head.is_idle(params, entity_mask)
-        actions = read_entity_actions(action, self._entity_spec.example, self.n)
         return force_and_keep_idle(self.head, entity_mask, actions, where.unsqueeze(-1) & ~is_idle, is_idle)
 
     def read_mask(self, mask: Mask, params: Tensor) -> ParsedMask:

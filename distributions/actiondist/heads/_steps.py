@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor
 
 from actiondist._errors import NoLegalAction
@@ -15,7 +16,7 @@ from actiondist.distributions._conditions import in_both
 from actiondist.distributions._foreign import as_policy
 from actiondist.distributions._path import Step
 from actiondist.heads._legal_paths import LegalPaths
-from actiondist.heads._padding import live_logits
+from actiondist.heads._padding import live_logits, refuse_empty_rows
 from actiondist.heads._path_parts import Part
 
 
@@ -53,6 +54,7 @@ def take_step(
         greedy: Whether to take the mode instead of drawing.
     """
     applies = where_part_applies(part, earlier)
+    is_reached = live
     if applies is not None:
         live = in_both(applies, live)
         if choice is not None:
@@ -67,6 +69,10 @@ def take_step(
     except NoLegalAction as error:
         _name_dead_end(error, chosen, batch_dims=params.dim() - 1)
         raise
+    if part.head.follows_paths and choice is not None and is_reached is not None:
+        # Padding holds another path. After an illegal choice, the action must still have a log-probability: -inf.
+        unmasked = live_logits(part.head, torch.zeros_like(params), None, None, choice)
+        logits = torch.where(is_reached.unsqueeze(-1), logits, unmasked)
 
     policy = as_policy(part.head.distribution(logits))
     if choice is not None:
@@ -90,9 +96,7 @@ def _check_for_the_head(mask: ParsedMask, part: Part, params: Tensor, live: Tens
     """A dead end must be an error even if the part's head checks nothing."""
     if part.spec.on_empty != "unchecked" or not can_check(params):
         return
-    is_empty = in_both(part.head.is_empty(params, mask), live)
-    if is_empty.any():
-        raise NoLegalAction("No legal action in {row}: its mask allows nothing.", rows=is_empty)
+    refuse_empty_rows(in_both(part.head.is_empty(params, mask), live))
 
 
 def _name_dead_end(error: NoLegalAction, chosen: dict[Hashable, Action], batch_dims: int) -> None:

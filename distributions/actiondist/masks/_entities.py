@@ -49,8 +49,8 @@ def split_entities(values: Tensor, n: int, batch: Shape, flat_shapes: Mapping[in
         )
 
     best = readings[0]
-    for reading in readings[1:]:
-        if _doubts(reading, batch, flat_shapes) < _doubts(best, batch, flat_shapes):
+    for reading in readings[1:]:  # in a tie, the one with more batch dimensions
+        if _doubts(reading, batch, flat_shapes) <= _doubts(best, batch, flat_shapes):
             best = reading
     return values.reshape(*best.batch, n, *best.own), best.batch
 

@@ -57,7 +57,9 @@ def has_parts(mask: ParsedMask) -> bool:
 def is_blank(mask: ParsedMask, like: Tensor) -> Tensor:
     """The rows whose mask has flags, none of which is set. `like` has the batch's shape and device."""
     all_flags = flags_in(mask)
-    blank = torch.full_like(like, len(all_flags) > 0, dtype=torch.bool)
+    if not all_flags:
+        return torch.zeros_like(like, dtype=torch.bool)
+    blank = torch.ones_like(like, dtype=torch.bool)
     for flags in all_flags:
         flat = flags.unsqueeze(-1).flatten(like.dim())
         blank = blank & ~any_flag(flat.bool())

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from actiondist import AutoregressiveHead, BudgetHead, CategoricalHead, CompositeHead, RankingHead
 from actiondist_gym import Decoder
-from tests.laws.checks import Allocations, cost_of_a_step, right_or_told
+from tests.laws.checks import Allocations, cost_of_a_step
 
 
 @pytest.mark.parametrize("container", [CompositeHead, AutoregressiveHead])
@@ -25,19 +25,27 @@ def test_a_ranking_is_linear_in_its_length():
     assert long < 6 * short  # linear is 4 times, and quadratic 16
 
 
-@pytest.mark.parametrize("shared_position", [0, 7])
-def test_tables_that_share_a_parent_cost_their_own_size(shared_position):
+def tables_that_share_a_parent(shared, rows):
     """Of eight parents, each of seven children is given the shared one and one of its own."""
-    own_parents = [position for position in range(8) if position != shared_position]
-    given = {8 + i: tuple(sorted([shared_position, own])) for i, own in enumerate(own_parents)}
-    mask = {child: torch.rand(16, 10, 10, 10) < 0.2 for child in given}
-    table_bytes = sum(table.numel() for table in mask.values())
-    with right_or_told("given"):
-        head = AutoregressiveHead([10] * 15, 4, given=given)
-        with Allocations(limit=100 * table_bytes):
-            actions = head(torch.zeros(16, 4), mask).sample()
-        for child, (first, second) in given.items():
-            assert mask[child][range(16), actions[:, first], actions[:, second], actions[:, child]].all()
+    own_parents = [position for position in range(8) if position != shared]
+    given = {8 + i: tuple(sorted([shared, own])) for i, own in enumerate(own_parents)}
+    return given, {child: torch.rand(rows, 10, 10, 10) < 0.2 for child in given}
+
+
+def test_tables_that_share_their_first_parent_cost_their_own_size():
+    given, mask = tables_that_share_a_parent(shared=0, rows=16)
+    head = AutoregressiveHead([10] * 15, 4, given=given)
+    with Allocations(limit=100 * sum(table.numel() for table in mask.values())):
+        actions = head(torch.zeros(16, 4), mask).sample()
+    for child, (first, second) in given.items():
+        assert mask[child][range(16), actions[:, first], actions[:, second], actions[:, child]].all()
+
+
+def test_tables_that_share_their_last_parent_are_refused_before_they_are_joined():
+    given, mask = tables_that_share_a_parent(shared=7, rows=256)
+    head = AutoregressiveHead([10] * 15, 4, given=given)
+    with Allocations(limit=2**26), pytest.raises(ValueError, match="`given` share 7.*Put it before the others"):
+        head(torch.zeros(256, 4), mask)
 
 
 class Counted(CategoricalHead):
