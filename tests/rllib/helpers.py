@@ -61,6 +61,22 @@ def learns(algorithm, goal=6.0, iterations=60):
     )
 
 
+def updates(algorithm, iterations=60):
+    """Whether training changes the weights and leaves them finite. It stops at the first change."""
+    before = weights_of(algorithm)
+    for _ in range(iterations):  # APPO and IMPALA learn in a thread, which may lag behind `train`
+        algorithm.train()
+        after = weights_of(algorithm)
+        if not np.array_equal(after, before):
+            return np.isfinite(after).all()
+    return False
+
+
+def weights_of(algorithm):
+    """A copy of the weights of all its policies, as one vector."""
+    return np.concatenate([np.ravel(weight) for weight in tree.flatten(algorithm.get_weights())])
+
+
 def observations(env, count=32):
     return tree.map_structure(lambda *rows: torch.tensor(np.stack(rows)), *[env.reset(seed=s)[0] for s in range(count)])
 

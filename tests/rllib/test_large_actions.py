@@ -22,15 +22,15 @@ def chain():
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_ppo_learns(build, name):
+def test_ppo_learns(build, trains, name):
     env, options, goal = TASKS[name]
-    assert learns(build(configure(quick(env=env), **options())), goal)
+    assert trains(build(configure(quick(env=env), **options())), goal)
 
 
 @pytest.mark.parametrize(("algorithm", "model", "name"), [("APPO", LSTM, "budget"), ("IMPALA", None, "bounded")])
-def test_limits_with_padding(build, algorithm, model, name):
+def test_limits_with_padding(build, trains, algorithm, model, name):
     env, options, goal = TASKS[name]
-    assert learns(build(configure(quick(algorithm, env=env, model=model), **options())), goal, iterations=200)
+    assert trains(build(configure(quick(algorithm, env=env, model=model), **options())), goal, iterations=200)
 
 
 def test_a_continuous_action_is_forced():
@@ -49,9 +49,9 @@ def test_a_second_choice_that_depends_on_the_first(build):
 
 
 @pytest.mark.parametrize(("algorithm", "model"), [("APPO", None), ("IMPALA", None), ("PPO", LSTM)])
-def test_other_algorithms_learn_with_force(build, algorithm, model):
+def test_other_algorithms_learn_with_force(build, trains, algorithm, model):
     config = configure(quick(algorithm, model=model, danger=True), head=chain(), force=FORCE)
-    assert learns(build(config), iterations=200)
+    assert trains(build(config), iterations=200)
 
 
 @pytest.mark.parametrize("model", [None, LSTM], ids=["plain", "lstm"])
@@ -83,11 +83,11 @@ def test_the_learner_agrees_with_the_sampler(algorithm, model):
         torch.testing.assert_close(distribution(logits).logp(batch["actions"]), sampler.logp(batch["actions"]))
 
 
-def test_several_agents_checkpoints_and_greedy_evaluation(build, tmp_path):
+def test_several_agents_checkpoints_and_greedy_evaluation(build, trains, tmp_path):
     config = quick(env=make_multi_agent(lambda _: Pairs()), num_agents=2).env_runners(num_envs_per_env_runner=1)
     config.multi_agent(policies={"0", "1"}, policy_mapping_fn=lambda agent, *args, **kwargs: str(agent))
     algorithm = build(configure(config, head={"0": chain()}))
-    assert learns(algorithm, goal=12.0)
+    assert trains(algorithm, goal=12.0)
     algorithm.save(str(tmp_path))
     module, obs = RLModule.from_checkpoint(tmp_path / "learner_group/learner/rl_module/0"), observations(Pairs())
     logits = module_logits(module, obs)
@@ -96,14 +96,14 @@ def test_several_agents_checkpoints_and_greedy_evaluation(build, tmp_path):
     assert obs["action_mask"][torch.arange(32), greedy[:, 0], greedy[:, 1]].all()
 
 
-def test_a_nested_action_with_a_continuous_part(build):
+def test_a_nested_action_with_a_continuous_part(build, trains):
     class Both(More):
         def step(self, action):
             return super().step(action["power"] if action["kind"] else 0.0)
 
     space = spaces.Dict(kind=spaces.Discrete(2), power=spaces.Box(-1, 1))
     head = AutoregressiveHead({key: head_for(part) for key, part in space.items()}, 8, only_if={"power": ("kind", 1)})
-    assert learns(build(configure(quick(env=Both, actions=space), head=head)), goal=0.7)
+    assert trains(build(configure(quick(env=Both, actions=space), head=head)), goal=0.7)
 
 
 @pytest.mark.parametrize("algorithm", ["DQN", SAC])
@@ -114,11 +114,11 @@ def test_q_learning_is_refused(name, algorithm):
         lone_module(configure(quick(algorithm, mask=None), **options()), env())
 
 
-def test_the_old_stack_takes_only_heads_without_paths(build):
+def test_the_old_stack_takes_only_heads_without_paths(build, trains):
     with pytest.raises(ValueError, match="stores logits before it samples"):
         build(configure(quick("PPO", "old"), head=chain()))
     for name in ("budget", "bounded", "entities"):
         env, options, goal = TASKS[name]
-        assert learns(build(configure(quick("PPO", "old", env), **options())), goal)
+        assert trains(build(configure(quick("PPO", "old", env), **options())), goal)
     with pytest.raises(ValueError, match="APPO and IMPALA take only"):
         build(configure(quick("APPO", "old", env), **options()))

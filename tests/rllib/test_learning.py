@@ -11,6 +11,16 @@ from tests.rllib.helpers import FORCE, SAC, learns, needs_sac, quick
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5}
 
 
+@pytest.mark.parametrize("algorithm", ["PPO", "APPO", "IMPALA", "DQN", SAC])
+def test_each_algorithm_learns(build, algorithm):
+    """The other tests here train to the goal only in their slow variants."""
+    assert learns(build(configure(quick(algorithm, danger=True), force=FORCE)))
+
+
+def test_ppo_learns_on_the_old_stack(build):
+    assert learns(build(configure(quick("PPO", "old", danger=True), force=FORCE)))
+
+
 @pytest.mark.parametrize(
     ("env_config", "options"),
     [
@@ -24,32 +34,32 @@ LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5}
     ],
     ids=["ordinal", "pairs", "axes", "force", "ordinal pairs", "unimodal", "start"],
 )
-def test_ppo(build, stack, env_config, options):
-    assert learns(build(configure(quick("PPO", stack, **env_config), **options)))
+def test_ppo(build, trains, stack, env_config, options):
+    assert trains(build(configure(quick("PPO", stack, **env_config), **options)))
 
 
 @pytest.mark.parametrize(
     "name", ["ordinal", "joint_categorical", "masked_multi_categorical", "masked_categorical", "own"]
 )
-def test_a_bare_custom_action_dist(build, name):
+def test_a_bare_custom_action_dist(build, trains, name):
     register()
     register()
     register("own", UnimodalHead([3, 4]))
     config = quick("PPO", "old", model={"custom_action_dist": name}, mask=None, discrete=name == "masked_categorical")
-    assert learns(build(config))
+    assert trains(build(config))
 
 
 @pytest.mark.parametrize("algorithm", ["APPO", "IMPALA", "DQN", SAC])
 @pytest.mark.parametrize("mask", ["axes", "joint"])
-def test_new_stack(build, algorithm, mask):
+def test_new_stack(build, trains, algorithm, mask):
     transforms = [Ordinal()] if mask == "axes" and algorithm != "DQN" else []
-    assert learns(build(configure(quick(algorithm, mask=mask, danger=True), transforms=transforms, force=FORCE)))
+    assert trains(build(configure(quick(algorithm, mask=mask, danger=True), transforms=transforms, force=FORCE)))
 
 
 @pytest.mark.parametrize("algorithm", ["APPO", "IMPALA"])
-def test_old_stack_vtrace(build, algorithm):
+def test_old_stack_vtrace(build, trains, algorithm):
     config = quick(algorithm, "old", mask="axes", danger=True)
-    assert learns(build(configure(config, transforms=[Ordinal()], force=FORCE)), iterations=200)
+    assert trains(build(configure(config, transforms=[Ordinal()], force=FORCE)), iterations=200)
 
 
 @pytest.mark.parametrize(
@@ -62,37 +72,37 @@ def test_old_stack_vtrace(build, algorithm):
     ],
     ids=["plain", "n-step", "distributional", "distributional dueling"],
 )
-def test_dqn_variants(build, settings):
+def test_dqn_variants(build, trains, settings):
     """The default, tested above, is double and dueling with prioritised replay."""
-    assert learns(build(configure(quick("DQN", start=(1, -6)).training(**settings))))
+    assert trains(build(configure(quick("DQN", start=(1, -6)).training(**settings))))
 
 
-def test_dqn_with_the_mask_in_a_box(build):
+def test_dqn_with_the_mask_in_a_box(build, trains):
     class Flat(gym.wrappers.FlattenObservation):
         def __init__(self, config):
             super().__init__(Pairs())
 
-    assert learns(build(configure(quick("DQN", env=Flat, mask=None), mask_fn=lambda obs: obs[:, 3:])))
+    assert trains(build(configure(quick("DQN", env=Flat, mask=None), mask_fn=lambda obs: obs[:, 3:])))
 
 
 @needs_sac
-def test_sac_with_one_critic_and_the_automatic_target(build):
+def test_sac_with_one_critic_and_the_automatic_target(build, trains):
     config = quick("SAC", discrete=True, danger=True).training(twin_q=False, target_entropy="auto")
-    assert learns(build(configure(config, force=Force(8, in_danger))), goal=5.0)
+    assert trains(build(configure(config, force=Force(8, in_danger))), goal=5.0)
 
 
 @pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("IMPALA", "new"), ("IMPALA", "old")])
-def test_lstm(build, algorithm, stack):
+def test_lstm(build, trains, algorithm, stack):
     """The condition holds on all-zero padding too, where action 0 must stay possible."""
     force = Force((2, 0), lambda obs: in_danger(obs) | (obs["features"].sum(-1) == 0))
     config = quick(algorithm, stack, model=LSTM, mask="axes", danger=True)
-    assert learns(build(configure(config, force=force)), iterations=200)
+    assert trains(build(configure(config, force=force)), iterations=200)
 
 
-def test_nested_actions(build):
-    assert learns(build(configure(quick(env=Mixed))), goal=22.0)
+def test_nested_actions(build, trains):
+    assert trains(build(configure(quick(env=Mixed))), goal=22.0)
 
 
 @pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("DQN", "new")])
-def test_legal_indices(build, algorithm, stack):
-    assert learns(build(configure(quick(algorithm, stack, Listed, danger=True), force=FORCE, **BY_INDICES)))
+def test_legal_indices(build, trains, algorithm, stack):
+    assert trains(build(configure(quick(algorithm, stack, Listed, danger=True), force=FORCE, **BY_INDICES)))

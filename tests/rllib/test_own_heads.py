@@ -10,35 +10,35 @@ from actiondist import CategoricalHead, CompositeHead, MultiCategoricalHead
 from actiondist_rllib import configure, register
 from tests import heads
 from tests.envs import More, Pairs
-from tests.rllib.helpers import SAC, learns, logits_of, lone_module, module_logits, observations, quick
+from tests.rllib.helpers import SAC, logits_of, lone_module, module_logits, observations, quick
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5}
 
 
 @pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("APPO", "new"), ("IMPALA", "old")])
-def test_with_weights_and_an_lstm(build, algorithm, stack):
+def test_with_weights_and_an_lstm(build, trains, algorithm, stack):
     built = build(configure(quick(algorithm, stack, model=LSTM, discrete=True), head=heads.Plain(12)))
-    assert learns(built, iterations=200)
+    assert trains(built, iterations=200)
     assert (built.get_module() if stack == "new" else built.get_policy().model).decoder.head.sharpness != 1
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN", SAC])
-def test_with_no_base_class(build, algorithm):
-    assert learns(build(configure(quick(algorithm, mask="axes", start=(1, -6)), head=heads.Duck())))
+def test_with_no_base_class(build, trains, algorithm):
+    assert trains(build(configure(quick(algorithm, mask="axes", start=(1, -6)), head=heads.Duck())))
 
 
-def test_as_a_bare_custom_action_dist(build):
+def test_as_a_bare_custom_action_dist(build, trains):
     register("duck", heads.Duck())
-    assert learns(build(quick("PPO", "old", model={"custom_action_dist": "duck", **LSTM}, mask=None, start=(1, 1))))
+    assert trains(build(quick("PPO", "old", model={"custom_action_dist": "duck", **LSTM}, mask=None, start=(1, 1))))
 
 
-def test_with_no_entropy_and_no_mode(build, stack):
+def test_with_no_entropy_and_no_mode(build, trains, stack):
     config = quick("PPO", stack, More, actions=spaces.Box(-1, 1)).training(entropy_coeff=0.01)
     built = build(configure(config.evaluation(evaluation_config={"explore": False}), head=heads.Squashed()))
-    assert learns(built, goal=0.5)
+    assert trains(built, goal=0.5)
 
 
-def test_as_parts_of_a_composite(build):
+def test_as_parts_of_a_composite(build, trains):
     space = spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(3)])
 
     class Both(More):
@@ -46,7 +46,7 @@ def test_as_parts_of_a_composite(build):
             return super().step([action[0], *action[1]])
 
     head = CompositeHead((heads.Plain(3), heads.Coins()))
-    assert learns(build(configure(quick(env=Both, actions=space), head=head)), goal=4.5)
+    assert trains(build(configure(quick(env=Both, actions=space), head=head)), goal=4.5)
 
 
 def test_an_override_on_a_built_in_head(build, stack):

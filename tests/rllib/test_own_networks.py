@@ -12,7 +12,7 @@ from torch import nn
 
 from actiondist_rllib import configure
 from tests.envs import Mixed
-from tests.rllib.helpers import learns, quick
+from tests.rllib.helpers import quick
 
 
 class ByKeys(TorchRLModule, ValueFunctionAPI):
@@ -65,8 +65,8 @@ def with_filter(config):
     return config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
 
 
-def test_it_learns(build, stack):
-    assert learns(build(configure(by_keys(stack), flatten=False)))
+def test_it_learns(build, trains, stack):
+    assert trains(build(configure(by_keys(stack), flatten=False)))
 
 
 def test_the_features_are_normalised(build):

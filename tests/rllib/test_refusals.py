@@ -17,7 +17,7 @@ from actiondist_gym import head_for
 from actiondist_rllib import Force, configure, register
 from actiondist_rllib._compat import HAS_DISCRETE_SAC, REPLAYS_NESTED_OBSERVATIONS
 from tests.envs import Mixed, Pairs, taxi
-from tests.rllib.helpers import FORCE, learns, needs_sac, quick
+from tests.rllib.helpers import FORCE, needs_sac, quick
 
 OLD = {"enable_rl_module_and_learner": False, "enable_env_runner_and_connector_v2": False}
 NEW = dict.fromkeys(OLD, True)
@@ -169,14 +169,14 @@ def test_a_mask_left_in_the_info(build, stack):
         build(configure(quick("PPO", stack, Taxi))).train()
 
 
-def test_another_key_may_hold_the_mask(build, stack):
-    assert learns(build(configure(quick("PPO", stack, key="legal"), mask_key="legal")))
+def test_another_key_may_hold_the_mask(build, trains, stack):
+    assert trains(build(configure(quick("PPO", stack, key="legal"), mask_key="legal")))
 
 
-def test_normalisation_reaches_the_features_but_not_the_mask_or_the_callables(build):
+def test_normalisation_reaches_the_features_but_not_the_mask_or_the_callables(build, trains):
     config = quick(danger=True).env_runners(env_to_module_connector=lambda *_: [FlattenObservations(), MeanStdFilter()])
     algorithm = build(configure(config, force=FORCE))
-    assert learns(algorithm)
+    assert trains(algorithm)
     seen = []
     algorithm.get_module().encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0]["obs"]))
     algorithm.env_runner.sample(num_timesteps=2000)

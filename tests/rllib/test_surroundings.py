@@ -70,14 +70,14 @@ def one_policy_each(config, agents):
 
 
 @pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("DQN", "new")])
-def test_each_policy_has_its_own_space_and_head(build, algorithm, stack):
+def test_each_policy_has_its_own_space_and_head(build, trains, algorithm, stack):
     config = one_policy_each(quick(algorithm, stack, Team), ["pairs", "single"]).env_runners(num_envs_per_env_runner=1)
     if algorithm == "DQN":
         config.training(replay_buffer_config={"type": "MultiAgentEpisodeReplayBuffer"})
     elif stack == "new":
         config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter(multi_agent=True))
     head = JointHead([3, 4], factorization="table" if algorithm == "DQN" else "sequential")
-    assert learns(build(configure(config, head={"pairs": head}, force={"pairs": FORCE})), goal=12.0)
+    assert trains(build(configure(config, head={"pairs": head}, force={"pairs": FORCE})), goal=12.0)
 
 
 class StrictTicTacToe(PettingZooEnv):
@@ -96,11 +96,11 @@ class FirstLegal(RLModule):
         return {"actions": batch["obs"]["action_mask"].argmax(-1)}
 
 
-def test_a_scripted_opponent_reads_the_mask_itself(build):
+def test_a_scripted_opponent_reads_the_mask_itself(build, trains):
     config = one_policy_each(quick(env=Team), ["pairs", "single"]).env_runners(num_envs_per_env_runner=1)
     specs = MultiRLModuleSpec(rl_module_specs={"pairs": RLModuleSpec(), "single": RLModuleSpec(FirstLegal)})
     config.rl_module(rl_module_spec=specs).multi_agent(policies_to_train=["pairs"])
-    assert learns(build(configure(config, force={"pairs": FORCE})), goal=7.0)
+    assert trains(build(configure(config, force={"pairs": FORCE})), goal=7.0)
 
 
 def test_tictactoe(build, stack):
@@ -194,13 +194,13 @@ class OwnModel(TorchModelV2, nn.Module):
         return self.output[:, 0]
 
 
-def test_a_users_own_network(build, stack):
+def test_a_users_own_network(build, trains, stack):
     config = quick("PPO", stack).training(lr=0.05)
     if stack == "new":
         config.rl_module(rl_module_spec=RLModuleSpec(OwnModule))
     else:
         config.training(model={"custom_model": OwnModel, "custom_model_config": {"inputs": 3}})
-    assert learns(build(configure(config, transforms=[Ordinal()])))
+    assert trains(build(configure(config, transforms=[Ordinal()])))
 
 
 class MaskingModel(OwnModel):
@@ -210,19 +210,19 @@ class MaskingModel(OwnModel):
         return JointHead([3, 4], on_empty="uniform").logits(params, obs["action_mask"]), state
 
 
-def test_a_users_model_masks_for_a_registered_name(build):
+def test_a_users_model_masks_for_a_registered_name(build, trains):
     register()
     model = {
         "custom_model": MaskingModel,
         "custom_model_config": {"inputs": 3},
         "custom_action_dist": "joint_categorical",
     }
-    assert learns(
+    assert trains(
         build(quick("PPO", "old", model=model).training(lr=0.05).experimental(_disable_preprocessor_api=True))
     )
 
 
-def test_an_image_goes_through_the_convolutional_encoder(build, stack):
+def test_an_image_goes_through_the_convolutional_encoder(build, trains, stack):
     class Pictures(gym.wrappers.TransformObservation):
         def __init__(self, config):
             env = Pairs()
@@ -236,4 +236,4 @@ def test_an_image_goes_through_the_convolutional_encoder(build, stack):
     algorithm = build(configure(quick("PPO", stack, Pictures, model={"conv_filters": filters})))
     network = algorithm.get_module() if stack == "new" else algorithm.get_policy().model
     assert any(isinstance(layer, torch.nn.Conv2d) for layer in network.modules())
-    assert learns(algorithm)
+    assert trains(algorithm)

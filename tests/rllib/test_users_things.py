@@ -24,7 +24,7 @@ from torch import nn
 from actiondist import Bias
 from actiondist_rllib import configure
 from tests.envs import More, Pairs
-from tests.rllib.helpers import learner_of, learns, logits_of, lone_module, needs_sac, observations, quick
+from tests.rllib.helpers import learner_of, logits_of, lone_module, needs_sac, observations, quick
 from tests.rllib.test_exactness import Three, first_batch, rows
 from tests.rllib.test_surroundings import OwnModel
 from tests.stored.programs import OwnPPO, Prior
@@ -158,7 +158,7 @@ class Secretive(gym.wrappers.TransformObservation):
 
 
 @pytest.mark.parametrize("filtered", [False, True])
-def test_removed_keys_stay_hidden_from_the_network(build, filtered):
+def test_removed_keys_stay_hidden_from_the_network(build, trains, filtered):
     def connectors(*args):
         space = Secretive({}).observation_space
         return [FlattenObservations(space, keys_to_remove=["secret"]), *[MeanStdFilter()] * filtered]
@@ -168,14 +168,14 @@ def test_removed_keys_stay_hidden_from_the_network(build, filtered):
     config = quick(env=Secretive).env_runners(env_to_module_connector=connectors)
     algorithm = build(configure(config, logits_fn=lambda scores, obs: scores * obs["secret"][:, :1]))
     assert next(algorithm.get_module().encoder.parameters()).shape[1] == 3
-    assert learns(algorithm)
+    assert trains(algorithm)
 
 
-def test_previous_actions_join_the_features(build):
+def test_previous_actions_join_the_features(build, trains):
     config = quick(discrete=True).env_runners(env_to_module_connector=lambda *_: PrevActionsPrevRewards())
     algorithm = build(configure(config, logits_fn=lambda scores, obs: scores + obs["features"][:, :1]))
     assert next(algorithm.get_module().encoder.parameters()).shape[1] == 3 + 12 + 1
-    assert learns(algorithm)
+    assert trains(algorithm)
 
 
 def test_frames_are_stacked_alike_in_the_sampler_and_the_learner(build):
