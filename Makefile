@@ -26,9 +26,9 @@ test: $(VENV)/dev.installed
 pytest: $(VENV)/dev.installed
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
 
-# The core and the Gymnasium adapter, which need no Ray.
+# The core, the laws and the Gymnasium adapter, which need no Ray.
 quick: $(VENV)/dev.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" tests/core tests/gym $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" tests/core tests/laws tests/gym $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -43,7 +43,7 @@ examples: $(VENV)/environments.installed
 	for name in pendulum_bins jssenv_ppo grid2op_ppo; do $(LOCAL_RAY) $(BIN)/python examples/$$name.py || exit; done
 
 bench: $(VENV)/dev.installed
-	for name in $(or $(ARGS),peers sparse extras scaling large_actions training) report; do \
+	for name in $(or $(ARGS),peers sparse paths extras scaling large_actions training) report; do \
 		$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.$$name || exit; done
 
 study: $(VENV)/study.installed

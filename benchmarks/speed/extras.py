@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from unittest import mock
 
 import torch
 from torch.distributions import Categorical, kl_divergence
 from torchrl.modules import Ordinal as TorchRLOrdinal
 
 from actiondist import JointHead, MultiCategoricalHead, Ordinal
-from actiondist.heads import _factors
 from benchmarks.speed.contenders import ours, rllib
 from benchmarks.speed.results import Table
 from benchmarks.speed.timing import Step, act, inputs, learn, race
 
 NVEC, BATCH = [11] * 17, 256
-
-
-def carefully(step: Step) -> Step:
-    return mock.patch.object(_factors, "_MODERATE", -1.0)(step)
 
 
 def main() -> None:
@@ -58,8 +52,6 @@ def main() -> None:
         joint = JointHead([12, 12], factorization=factorization)
         step, name = learn(joint, torch.randn(BATCH, joint.param_size), pairs), f"`[12, 12]` {factorization}, learn 256"
         compare(name, step, "`[144]`", learn(ours([144]), scores, pairs))
-        if factorization != "table":
-            compare(name, step, "its path for huge scores", carefully(step))
 
     action = mine(logits, mask).sample()
 

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torchrl import modules as rl
 
-from actiondist import LegalIndices, MaskedCategorical
-from actiondist.distributions import _sparse
+from actiondist import LegalIndices, MaskedCategorical, _tuning
 from benchmarks.speed.contenders import assert_agreement
 from benchmarks.speed.games import recorded_masks
 from benchmarks.speed.results import Table
-from benchmarks.speed.timing import Step, act, learn, race
+from benchmarks.speed.timing import act, learn, race, without
 
 
 def at_random(legal: int, n: int) -> Tensor:
     return torch.zeros(256, n, dtype=torch.bool).scatter(-1, torch.rand(256, n).topk(legal).indices, True)
-
-
-def densely(step: Step) -> Step:
-    return mock.patch.object(_sparse, "_MANY", math.inf)(step)
 
 
 def main() -> None:
@@ -49,7 +42,7 @@ def main() -> None:
             flags = kind(MaskedCategorical, logits, mask)
             with torch.set_grad_enabled(kind is learn):
                 listed = race({"ours": kind(ours, logits, indices), "theirs": kind(theirs, logits, indices)}, rounds=24)
-                found = race({"sparse": flags, "dense": densely(flags) if logits.numel() >= _sparse._MANY else flags})
+                found = race({"sparse": flags, "dense": without(_tuning, "sparse_flags", flags)})
             cells = [
                 *listed.values(),
                 listed["theirs"] / listed["ours"],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -37,6 +38,20 @@ def learn(build: Callable[..., Any], logits: Tensor, mask: Tensor | None) -> Ste
         (policy.log_prob(action) + policy.entropy()).sum().backward()
 
     return step
+
+
+def without(module: ModuleType, name: str, step: Step) -> Step:
+    """The step with a fast path switched off. `module.name` is the function that chooses that path."""
+    choose = getattr(module, name)
+
+    def slower_step() -> Any:
+        setattr(module, name, lambda *args: False)  # mock.patch would take longer than some paths save
+        try:
+            return step()
+        finally:
+            setattr(module, name, choose)
+
+    return slower_step
 
 
 def race(steps: dict[str, Step], rounds: int = 6, most: int = 48) -> dict[str, float]:

@@ -25,7 +25,7 @@ def fast_engine(trellis: Trellis) -> SingleRow | ConvolutionTree | None:
 
     If there is one, then every row has a legal action and no score is NaN or +inf.
     """
-    if _suits_single_row(trellis):
+    if suits_single_row(trellis):
         single_row = SingleRow(trellis)
         if single_row.is_accurate:
             return single_row
@@ -44,7 +44,8 @@ def general_engine(trellis: Trellis, built: Engine | None = None) -> Convolution
     return _tree(trellis) or ForwardBackward(trellis)
 
 
-def _suits_single_row(trellis: Trellis) -> bool:
+def suits_single_row(trellis: Trellis) -> bool:
+    """Whether this is one small row that needs no gradient, as when acting in a single environment."""
     scores = trellis.scores
     if not is_plain(scores) or scores.requires_grad or has_tangents():
         return False

@@ -136,14 +136,14 @@ class Head(Stored, nn.Module):
 
         By default, those whose flags are all zeros, unless the head has an action under that mask.
         """
-        mask = self.read_mask(mask, params)
-        blank = is_blank(mask, params[..., 0])
+        parsed = self.read_mask(mask, params)
+        blank = is_blank(parsed, params[..., 0])
         if is_eager(params) and spec_of(self).mask != "other":  # a shortcut: such flags allow nothing if all are 0
             return blank
         # Zeros in all the flags of parts or limits say that it is off, even if that allows an empty subset.
-        if isinstance(mask, (Mapping, tuple)) and all([flags.dtype == torch.bool for flags in flags_in(mask)]):
+        if isinstance(parsed, (dict, tuple)) and all([flags.dtype == torch.bool for flags in flags_in(parsed)]):
             return blank
-        return blank & self.is_empty(params, mask)
+        return blank & self.is_empty(params, parsed)
 
     def padding_logits(self, like: Tensor) -> Tensor:
         """Final logits `(width,)` of any valid policy, for rows that do not count. They have the dtype of `like`."""

@@ -32,9 +32,12 @@ class Ordinal(Stored, nn.Module):
         scores = as_scores(scores, name="scores")
         if _tuning.ordinal_without_bans(scores, _BANNED):
             total = scores.cumsum(-1, dtype=torch.float64)
-            return total.sub_((total.detach() if total.requires_grad else total).amax(-1, keepdim=True)).float()
-        banned = scores <= _BANNED
-        total = scores.masked_fill(banned, 0.0).to(widest_float(scores)).cumsum(-1).masked_fill(banned, -math.inf)
+            peak = total.detach().amax(-1, keepdim=True)
+            return total.sub_(peak).float()
+
+        is_banned = scores <= _BANNED
+        steps = scores.masked_fill(is_banned, 0.0).to(widest_float(scores))
+        total = steps.cumsum(-1).masked_fill(is_banned, -math.inf)
         if total.dtype == scores.dtype:
             return total
         # Centre on the mode before narrowing, so that the likely bins keep their digits.
