@@ -45,5 +45,6 @@ def test_the_tables_of_timings_are_those_of_the_saved_results():
 
 
 def test_each_distribution_is_in_the_reference():
-    names = {cls.__name__ for cls in ActionDistribution.__subclasses__()} - {"DiscreteDistribution", "Completed"}
+    ours = [cls for cls in ActionDistribution.__subclasses__() if cls.__module__.startswith("actiondist")]
+    names = {cls.__name__ for cls in ours} - {"DiscreteDistribution", "Completed", "_EpsilonGreedy"}
     assert [name for name in names if f".{name}\n" not in (ROOT / "docs/api.md").read_text("utf-8")] == []

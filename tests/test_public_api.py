@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from gymnasium import spaces
+from torch.distributions import Distribution
 
 import actiondist
 import actiondist_gym
@@ -24,7 +25,7 @@ from tests.rllib.helpers import lone_module, module_logits, observations, quick
 from tests.stored.programs import Dial
 
 HERE = Path(__file__).parent
-PACKAGES = ["actiondist", "actiondist.testing", "actiondist_gym", "actiondist_rllib", "actiondist_sb3"]
+PACKAGES = ["actiondist", "actiondist.authoring", "actiondist.testing", "actiondist_gym", "actiondist_rllib", "actiondist_sb3"]
 
 
 def signature(function):
@@ -36,6 +37,9 @@ def public_api():
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:
             thing = getattr(package, name)
+            if not inspect.isclass(thing) and not inspect.isfunction(thing):  # a type alias
+                yield f"{package.__name__}.{name}"
+                continue
             if not inspect.isclass(thing):
                 yield f"{package.__name__}.{name}{signature(thing)}"
                 continue
@@ -109,11 +113,15 @@ def test_what_a_users_rl_module_may_read():
 
 def imports(package):
     for path in Path(importlib.import_module(package).__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((alias.name, None) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((node.module, alias.name) for alias in node.names)
+        yield from imports_in(ast.parse(path.read_text()))
+
+
+def imports_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
 
 
 @pytest.mark.parametrize("adapter", ["actiondist_rllib", "actiondist_sb3"])
@@ -123,6 +131,37 @@ def test_a_framework_adapter_imports_only_public_names(adapter):
     for module, name in ours:
         assert module in ("actiondist", "actiondist_gym"), module
         assert name in importlib.import_module(module).__all__, name
+
+
+@pytest.mark.parametrize(
+    "head", [actiondist.RankingHead(3, 2), actiondist.BoundedHead([0.0], [1.0])], ids=["ranking", "bounded"]
+)
+def test_a_built_in_head_and_its_distribution_need_only_public_names(head):
+    distribution = type(head(torch.zeros(head.param_size)))
+    for module in (inspect.getmodule(head), inspect.getmodule(distribution)):
+        tree = ast.parse(inspect.getsource(module))
+        for source, name in imports_in(tree):
+            if source.startswith("actiondist") and (source, name) != (distribution.__module__, distribution.__name__):
+                assert source in ("actiondist", "actiondist.authoring"), source
+                assert name in importlib.import_module(source).__all__, name
+        assert names_in(tree) & private_members_of(actiondist.Head, actiondist.ActionDistribution) == set()
+
+
+def names_in(tree):
+    """Every name that the code defines or uses, as a variable, a function or an attribute."""
+    return {getattr(node, field, None) for node in ast.walk(tree) for field in ("id", "name", "attr")}
+
+
+def private_members_of(*classes):
+    ours = [base for cls in classes for base in cls.__mro__ if base.__module__.startswith("actiondist")]
+    return {name for base in ours for name in vars(base) if name.startswith("_") and not name.endswith("__")}
+
+
+def test_the_gym_adapter_imports_no_private_class_of_a_head_or_a_distribution():
+    for module, name in imports("actiondist_gym"):
+        if module.startswith("actiondist.") and name not in actiondist.__all__:
+            thing = getattr(importlib.import_module(module), name)
+            assert not (inspect.isclass(thing) and issubclass(thing, (actiondist.Head, Distribution))), name
 
 
 @pytest.mark.parametrize(
