@@ -25,7 +25,14 @@ from tests.rllib.helpers import lone_module, module_logits, observations, quick
 from tests.stored.programs import Dial
 
 HERE = Path(__file__).parent
-PACKAGES = ["actiondist", "actiondist.authoring", "actiondist.testing", "actiondist_gym", "actiondist_rllib", "actiondist_sb3"]
+PACKAGES = [
+    "actiondist",
+    "actiondist.authoring",
+    "actiondist.testing",
+    "actiondist_gym",
+    "actiondist_rllib",
+    "actiondist_sb3",
+]
 
 
 def signature(function):
@@ -43,7 +50,7 @@ def public_api():
             if not inspect.isclass(thing):
                 yield f"{package.__name__}.{name}{signature(thing)}"
                 continue
-            own_arguments = thing.__init__.__module__.startswith("actiondist")
+            own_arguments = getattr(thing.__init__, "__module__", "").startswith("actiondist")
             arguments = re.sub(r"^\(self(, )?", "(", signature(thing.__init__)) if own_arguments else "()"
             yield f"{package.__name__}.{name}{arguments}"
             ours = [base for base in thing.__mro__ if base.__module__.startswith("actiondist")]
