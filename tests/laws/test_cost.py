@@ -31,7 +31,8 @@ def test_the_operations_do_not_grow_with_the_rows(seed):
     head = build(case.model).float()
 
     def operations(rows):
-        return cost_of_a_step(head, rows, pick(case.mask, torch.arange(rows) % ROWS)).operations
+        mask = pick(case.mask, torch.arange(rows) % ROWS)
+        return cost_of_a_step(head, rows, mask, limit=2**32).operations
 
     assert operations(200 * ROWS) < 2 * operations(4 * ROWS)
 

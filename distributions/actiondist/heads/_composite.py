@@ -23,7 +23,7 @@ from actiondist.heads._padding import checked_logits, live_logits
 from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, read_conditions, when_parts_are_empty, zero_scores
 from actiondist.heads._spec import HeadSpec
 from actiondist.masks._flags import as_flags, join
-from actiondist.masks._parsed import blank_out
+from actiondist.masks._parsed import blank_out, flags_in
 
 _Value = TypeVar("_Value")
 
@@ -159,6 +159,19 @@ class CompositeHead(Head):
         if infeasible:
             return join([*infeasible, *[torch.zeros_like(rows) for rows in made_uniform]]).any(-1)
         return join(made_uniform).all(-1)
+
+    def is_idle(self, params: Tensor, mask: Mask = None) -> Tensor:
+        """The rows in which some part has flags, and each such part is idle."""
+        heads = self._parts()
+        scores = self._split(params)
+        masks = by_part(self.read_mask(mask, params), self._keys, "mask")
+        is_idle: Tensor | None = None
+        for key, part_mask in masks.items():
+            if flags_in(part_mask):
+                is_idle = in_both(in_part(key, heads[key].is_idle, scores[key], part_mask), is_idle)
+        if is_idle is None:
+            return torch.zeros_like(params[..., 0], dtype=torch.bool)
+        return is_idle
 
     def padding_logits(self, like: Tensor) -> Tensor:
         if overrides(self, CompositeHead, "logits"):

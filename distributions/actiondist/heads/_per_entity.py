@@ -106,6 +106,10 @@ class PerEntityHead(Head):
             return is_empty.all(-1)
         return is_empty.any(-1)
 
+    def is_idle(self, params: Tensor, mask: Mask = None) -> Tensor:
+        """The rows in which all entities are idle."""
+        return self._idle_entities(*self._by_entity(params, mask)).all(-1)
+
     def padding_logits(self, like: Tensor) -> Tensor:
         return like.new_full((self.n * self._entity_spec.logit_size,), -math.inf)
 

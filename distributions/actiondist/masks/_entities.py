@@ -35,6 +35,12 @@ def split_entities(values: Tensor, n: int, batch: Shape, flat_shapes: Mapping[in
     Returns:
         The reshaped array, and its batch shape, which broadcasts against `batch`.
     """
+    if tuple(values.shape[: len(batch)]) == tuple(batch):
+        own = _own_shape(tuple(values.shape[len(batch) :]), n, flat_shapes)
+        if own is not None:
+            return values.reshape(*batch, n, *own), tuple(batch)
+
+    # The array lacks some of the batch's dimensions, or has more.
     readings: list[_Reading] = []
     for batch_dims in range(values.dim()):
         its_batch = tuple(values.shape[:batch_dims])
@@ -69,7 +75,6 @@ def _doubts(reading: _Reading, batch: Shape, widths: Collection[int]) -> int:
     """Ranks the readings of an ambiguous shape. The lowest is taken."""
     in_order_of_weight = [
         broadcast(reading.batch, batch) != torch.Size(batch),  # it would enlarge the batch
-        reading.batch != tuple(batch),
         math.prod(reading.own) not in widths,
         reading.is_flat,
         len(reading.batch) != len(batch),
