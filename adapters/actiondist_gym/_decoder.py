@@ -219,8 +219,12 @@ class Decoder(Stored, nn.Module):
             self.table.check_only_masks(self.head)
             scores = params.new_zeros(len(params), self.table.size)
         _rules.edit_scores(self.logits_fn, Rows(scores, obs))
-        with contextlib.suppress(NoLegalAction, InvalidInput):  # only shapes count here, and not the made-up values
+        try:
             _rules.apply_force(self.force, self.head, self._mask(obs), Rows(params, obs))
+        except (NoLegalAction, InvalidInput) as error:
+            is_fault_of_made_up_mask = isinstance(error, NoLegalAction) or error.rows is not None
+            if not is_fault_of_made_up_mask:
+                raise
 
     @property
     def changes_nothing(self) -> bool:

@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch import nn
 
-from actiondist_gym import to_env_action
+from actiondist_gym import Force, to_env_action
 from tests.laws import oracle
-from tests.laws.cases import ROUND, ROWS, check_modes, exact_log_prob, fallible_case, random_case, seeds
+from tests.laws.cases import ROUND, ROWS, Case, check_modes, exact_log_prob, fallible_case, random_case, seeds
 from tests.laws.checks import assert_close
 from tests.laws.deployment import Flat, act_and_measure, make_decoder, observation, refill
-from tests.laws.oracle import arrays_in, map_arrays, pick
+from tests.laws.leaves import KINDS
+from tests.laws.oracle import Entities, Leaf, arrays_in, map_arrays, pick
 
 
 def learner_log_prob(decoder, params, obs, action, **options):
@@ -93,11 +94,8 @@ def test_a_loaded_policy(seed):
     check_modes(case, Greedy(loaded)(case.params, observation(case.mask)))
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@seeds(0, 2 * ROUND)
-def test_the_onnx_graph(seed):
-    case = random_case(seed)
-    greedy = Greedy(make_decoder(case)).float()
+def onnx_modes(case, decoder):
+    greedy = Greedy(decoder).float()
     inputs = (case.params.float(), observation(case.mask))
     example = tuple(arrays_in(pick(inputs, [0] * 7)))
     batch = tuple([{0: torch.export.Dim.DYNAMIC} for _ in example])
@@ -108,4 +106,21 @@ def test_the_onnx_graph(seed):
 
     arrays = [tensor.numpy() for tensor in arrays_in(inputs)]
     outputs = session.run(None, dict(zip(names, arrays, strict=True)))
-    check_modes(case, refill(greedy(*inputs), map(torch.tensor, outputs)))
+    return refill(greedy(*inputs), map(torch.tensor, outputs))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@seeds(0, ROUND)
+def test_the_onnx_graph(seed):
+    case = random_case(seed)
+    check_modes(case, onnx_modes(case, make_decoder(case)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.can_force], ids=lambda kind: kind.name)
+def test_the_onnx_graph_with_a_rule_that_forces_no_row(kind):
+    case = Case(Entities(Leaf(kind), 2))
+    action = pick(case.actions, 0)
+    decoder = make_decoder(case, force=Force(action, when=lambda obs: obs["x"][:, 0] > 0.5))
+    check_modes(case, onnx_modes(case, decoder))

@@ -3,8 +3,7 @@
 `Softmax` is the interface. `DenseSoftmax`, here, does the mathematics, and the other two are built from it:
 `SparseSoftmax` for few legal slots of many, and `AxisSoftmaxes` for independent axes. All are immutable.
 
-`torch.threshold(x, t, v)` appears throughout. It is `where(x > t, x, v)`, but vectorised both forwards and backwards.
-It keeps -inf out of products, and gradients out of illegal slots.
+`_threshold` appears throughout. It keeps -inf out of products, and gradients out of illegal slots.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from actiondist import _tuning
 from actiondist._tensors import has_derivative, widest_float
+from actiondist._torch_private import in_jit_trace
 from actiondist.distributions._sampling import exponential_race, inverse_cdf
 
 _UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
@@ -72,11 +72,18 @@ class Softmax(Protocol):
         """`sum(p (log p - log q))`, shaped like the batch. `other` is `q`, and must be aligned with this one."""
 
 
+def _threshold(values: Tensor, limit: float, replacement: float) -> Tensor:
+    """Replaces the values at or below `limit`. Unlike `where`, torch's function for that is vectorised on a CPU."""
+    if in_jit_trace():  # the ONNX exporter that traces takes only a limit of 0
+        return values.masked_fill(values <= limit, replacement)
+    return torch.threshold(values, limit, replacement)
+
+
 def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
     """The same values, with a derivative of exactly 0 wherever they are -inf."""
     if not has_derivative(logits):
         return logits
-    return torch.threshold(logits, -math.inf, -math.inf)
+    return _threshold(logits, -math.inf, -math.inf)
 
 
 class DenseSoftmax:
@@ -105,7 +112,7 @@ class DenseSoftmax:
         return (self,)
 
     def logits(self) -> Tensor:
-        copy = torch.threshold(self.logp, -math.inf, -math.inf)
+        copy = _threshold(self.logp, -math.inf, -math.inf)
         return copy.movedim(self.dim, -1)
 
     def probs(self) -> Tensor:
@@ -135,7 +142,7 @@ class DenseSoftmax:
     def entropy(self) -> Tensor:
         if _tuning.closed_form_entropy(self.logp):
             return _closed_form_entropy(self.logp, self.dim)
-        finite_logp = torch.threshold(self.logp, _UNDERFLOW, 0.0)
+        finite_logp = _threshold(self.logp, _UNDERFLOW, 0.0)
         return (self.logp.softmax(self.dim) * finite_logp).sum(self.dim).neg()
 
     def log_count(self) -> Tensor:
@@ -149,7 +156,7 @@ class DenseSoftmax:
         logp = self.logp
         logq = other.blocks[0].logp
         p = logp.softmax(self.dim)
-        log_ratio = torch.threshold(logp, -math.inf, 0.0) - torch.threshold(logq, -math.inf, 0.0)
+        log_ratio = _threshold(logp, -math.inf, 0.0) - _threshold(logq, -math.inf, 0.0)
         # Where p underflows, a huge ratio times a loss weight could still overflow in the backward pass.
         log_ratio = log_ratio * p.detach().sign()
         kl = (p * log_ratio).sum(self.dim)
@@ -181,7 +188,7 @@ class _ClosedFormEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logp: Tensor, dim: int) -> Tensor:
-        p_log_p = torch.threshold(logp, _UNDERFLOW, 0.0).mul_(_exp(logp))
+        p_log_p = _threshold(logp, _UNDERFLOW, 0.0).mul_(_exp(logp))
         ctx.save_for_backward(logp, p_log_p)
         ctx.dim = dim
         return p_log_p.sum(dim).neg_()
@@ -190,7 +197,7 @@ class _ClosedFormEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         logp, p_log_p = ctx.saved_tensors
         if torch.is_grad_enabled():  # for higher derivatives, autograd must see how the term depends on `logp`
-            p_log_p = logp.softmax(ctx.dim) * torch.threshold(logp, _UNDERFLOW, 0.0)
+            p_log_p = logp.softmax(ctx.dim) * _threshold(logp, _UNDERFLOW, 0.0)
         return p_log_p * grad.neg().unsqueeze(ctx.dim), None
 
 

@@ -23,7 +23,7 @@ from actiondist.heads._spec import HeadSpec, KeyPath
 from actiondist.masks._flags import join
 from actiondist.masks._forms import MaskForm
 from actiondist.masks._limits import check_whole_numbers, for_each_value, is_not_whole, read_totals
-from actiondist.masks._parsed import LIMIT_KEYS, Limits, is_blank
+from actiondist.masks._parsed import LIMIT_KEYS, Limits, is_blank, select_flags
 
 Total = int | tuple[int, int]
 
@@ -146,8 +146,13 @@ class LimitedHead(Head):
         costs = constant(self._costs, flags)
         if "costs" in limits and limits["costs"].shape[-1] != len(costs):  # one for each item
             costs = costs[1::2]
-        own: dict[str, Tensor | int] = {"legal": flags, "low": low, "high": high, "costs": costs}
-        return Limits({key: torch.where(rows.unsqueeze(-1), own[key], values) for key, values in limits.items()})
+        own_numbers: dict[str, Tensor | int] = {"low": low, "high": high, "costs": costs}
+        rows = rows.unsqueeze(-1)
+        replaced = Limits(legal=select_flags(rows, flags, limits["legal"]))
+        for key, own in own_numbers.items():
+            if key in limits:
+                replaced[key] = torch.where(rows, own, limits[key])
+        return replaced
 
     # Final logits
 

@@ -145,6 +145,8 @@ class CompositeHead(Head):
         parent_logits: dict[Hashable, Tensor] = {}
         infeasible: list[Tensor] = []
         made_uniform: list[Tensor] = []
+        # A parent's head is run to see what it allows. Faulty scores are for `logits` to report, if the row counts.
+        params = as_scores(params, self.param_size, "params").nan_to_num(0.0, 0.0, -math.inf)
         for key, scores in self._split(params).items():
             rows = in_part(key, self._sort_rows, key, scores, masks.get(key), parent_logits)
             is_empty = rows.is_empty & ~rows.is_skipped

@@ -22,6 +22,7 @@ from actiondist.heads._spec import HeadSpec, MaskKind
 from actiondist.masks._flags import as_flags
 from actiondist.masks._forms import Declared, MaskForm, declared_by, needs_reading
 from actiondist.masks._legal_indices import LegalIndices, faulty_rows, indices_for
+from actiondist.masks._parsed import select_flags
 
 
 class DiscreteHead(Head):
@@ -139,7 +140,7 @@ class DiscreteHead(Head):
             allowed = flags | per_slot(is_empty_axis, self._sizes)
         if self._validate and can_check(only_action):
             _check_not_forbidden((is_forced & only_action & ~allowed).any(-1))
-        return torch.where(is_forced, only_action & allowed, flags)
+        return select_flags(is_forced, only_action & allowed, flags)
 
     # What a subclass gives
 

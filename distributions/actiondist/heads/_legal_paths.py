@@ -21,7 +21,7 @@ from actiondist.heads._path_parts import Part
 from actiondist.masks._flags import as_flags
 from actiondist.masks._functions import as_pending, is_function, live_rows, prefer_parsed, with_sample_dims
 from actiondist.masks._legal_indices import LegalIndices
-from actiondist.masks._parsed import any_flag, for_each_entry
+from actiondist.masks._parsed import any_flag, for_each_entry, select_flags
 from actiondist.masks._tables import Pruner, Table, pick_rows
 
 
@@ -231,8 +231,8 @@ def _without_dead_ends(mask: ParsedMask, leads_on: Tensor, part: Part) -> Parsed
     if part.spec.on_empty == "uniform":
         # It may become uniform only if its own mask is empty. Otherwise the later part must report the dead end.
         keeps_own = any_flag(own) | leads_on.all(-1)
-        fallback = torch.where(keeps_own.unsqueeze(-1), own, leads_on)
-        legal = torch.where(any_flag(legal).unsqueeze(-1), legal, fallback)
+        fallback = select_flags(keeps_own.unsqueeze(-1), own, leads_on)
+        legal = select_flags(any_flag(legal).unsqueeze(-1), legal, fallback)
     return legal.to(part.spec.mask_dtype)
 
 

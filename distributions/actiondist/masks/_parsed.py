@@ -11,7 +11,7 @@ Every tensor in them starts with the batch dimensions.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -69,13 +69,16 @@ def is_blank(mask: ParsedMask, like: Tensor) -> Tensor:
 def blank_out(mask: ParsedMask, rows: Tensor) -> ParsedMask:
     """The mask with every flag cleared in these rows. `rows` is shaped like the batch."""
     if isinstance(mask, Tensor):
-        return torch.where(for_each_entry(rows, mask), mask.new_zeros(()), mask)
+        is_blanked = for_each_entry(rows, mask)
+        if mask.dtype == torch.bool:
+            return mask & ~is_blanked
+        return mask.masked_fill(is_blanked, 0)
     if isinstance(mask, LegalIndices):
         return LegalIndices(torch.where(for_each_entry(rows, mask.indices), -1, mask.indices))
     if isinstance(mask, Limits):
         cleared = Limits(mask)
         if "legal" in mask:
-            cleared["legal"] = mask["legal"].masked_fill(for_each_entry(rows, mask["legal"]), 0)
+            cleared["legal"] = cast(Tensor, blank_out(mask["legal"], rows))
         return cleared
     if isinstance(mask, Mapping):
         return {key: blank_out(part, rows) for key, part in mask.items()}
@@ -87,6 +90,11 @@ def blank_out(mask: ParsedMask, rows: Tensor) -> ParsedMask:
 def for_each_entry(rows: Tensor, values: Tensor) -> Tensor:
     """A view of `rows`, shaped `batch`, that broadcasts against `values`, shaped `(*batch, ...)`."""
     return rows.reshape((*rows.shape, *[1] * (values.dim() - rows.dim())))
+
+
+def select_flags(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    """`torch.where` for bools, which onnxruntime lacks."""
+    return (condition & if_true) | (~condition & if_false)
 
 
 def any_flag(flags: Tensor) -> Tensor:
