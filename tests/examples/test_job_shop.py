@@ -104,7 +104,11 @@ def test_the_feasibility_check(schedule, message):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--stack", "old", "--env-runners", "1"], pytest.param(["--algorithm", "dqn"], marks=pytest.mark.slow)],
+    [
+        [],
+        pytest.param(["--stack", "old", "--env-runners", "1"], marks=pytest.mark.slow),
+        pytest.param(["--algorithm", "dqn"], marks=pytest.mark.slow),
+    ],
 )
 def test_the_command(tmp_path, flags):
     (tmp_path / "shop.txt").write_text(TRAP)

@@ -12,11 +12,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize(
     ("command", "goal"),
     [
-        ("ordinal_actions.py", -15),
-        ("forced_action.py", 14),
+        pytest.param("ordinal_actions.py", -15, marks=pytest.mark.slow),
+        pytest.param("forced_action.py", 14, marks=pytest.mark.slow),
         ("ppo_plain_torch.py masked --steps 30000", 4.5),
-        ("ppo_plain_torch.py joint --steps 30000", 2.5),
-        ("ppo_plain_torch.py autoregressive --steps 30000", 2.5),
+        pytest.param("ppo_plain_torch.py joint --steps 30000", 2.5, marks=pytest.mark.slow),
+        pytest.param("ppo_plain_torch.py autoregressive --steps 30000", 2.5, marks=pytest.mark.slow),
     ],
 )
 def test_learns(command, goal):

@@ -57,13 +57,15 @@ def test_export_and_onnx(name, tmp_path):
     assert_same_legal_actions(case, model, run)
 
 
-@pytest.mark.parametrize("name", DEPLOYED)
-def test_compile(name):
+# Inductor takes a C++ compiler and most of a minute, so only the case that uses the most goes through it.
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*[(name, "aot_eager") for name in DEPLOYED], pytest.param("multi-ordinal", "inductor", marks=pytest.mark.slow)],
+)
+def test_compile(name, backend):
     torch.compiler.reset()
     case = CASES[name]
     model = Greedy(case.make())
-    # Inductor takes a C++ compiler and most of a minute, so only the case that uses the most goes through it.
-    backend = "inductor" if name == "multi-ordinal" else "aot_eager"
     with torch.no_grad():
         assert_same_legal_actions(case, model, torch.compile(model, fullgraph=True, dynamic=True, backend=backend))
 

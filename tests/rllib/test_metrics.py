@@ -14,7 +14,10 @@ class Guided(ForceActions):
         super().__init__(Pairs(), Guide(config["steps"]))
 
 
-@pytest.mark.parametrize(("name", "stack"), [("PPO", "new"), ("PPO", "old"), ("DQN", "new"), ("IMPALA", "new")])
+@pytest.mark.parametrize(
+    ("name", "stack"),
+    [("PPO", "new"), ("PPO", "old"), ("DQN", "new"), pytest.param("IMPALA", "new", marks=pytest.mark.slow)],
+)
 def test_forced_fraction_follows_a_guide_down(build, name, stack):
     config = quick(name, stack, Guided, steps=200)
     algorithm = build(configure(config.env_runners(num_env_runners=int(name == "IMPALA"))))

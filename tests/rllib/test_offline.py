@@ -61,6 +61,7 @@ def test_learns_from_recorded_episodes(build, record, algorithm, mask, tmp_path)
     assert load_policy(tmp_path).act(obs).tolist() == expected.mode.tolist()
 
 
+@pytest.mark.slow
 def test_an_autoregressive_head_learns(build, record):
     config = student("BC", "joint", record("joint")).training(lr=0.03)
     built = build(configure(config, head=AutoregressiveHead([3, 4], 16), force=FORCE))
