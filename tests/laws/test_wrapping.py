@@ -11,10 +11,14 @@ from tests.laws.nestings import build
 from tests.laws.user_heads import FORWARDERS, PUBLIC_MEMBERS, Forwarder, ReleasedForwarder
 
 
-def build_forwarded(model, seed):
+def build_forwarded(case, seed):
     """Every head at every depth is behind a forwarder."""
     forwarder = in_turn(FORWARDERS, seed)
-    return forwarder(build(model, forwarder))
+    # Without `is_idle`, nothing says that the numbers in a container's mask for a user's part are flags.
+    has_unread_flags = case.flag_dtype != torch.bool and not all(kind.checks_flags for kind in case.kinds)
+    if forwarder is ReleasedForwarder and has_unread_flags:
+        forwarder = Forwarder
+    return forwarder(build(case.model, forwarder))
 
 
 def test_the_forwarder_has_every_public_member():
@@ -25,7 +29,7 @@ def test_the_forwarder_has_every_public_member():
 @seeds(2 * ROUND)
 def test_values(seed):
     case = random_case(seed)
-    seen = observe(case, build_forwarded(case.model, seed))
+    seen = observe(case, build_forwarded(case, seed))
     assert_close(seen["log_prob"], case.expected("log_prob"))
     assert_close(seen, observe(case, build(case.model)))
 
@@ -35,13 +39,13 @@ def test_errors(seed):
     case = fallible_case(seed)
     mask = case.mask_with_infeasible(3)
     expected = error_of(act, build(case.model), case.params, mask)
-    assert error_of(act, build_forwarded(case.model, seed), case.params, mask) == expected
+    assert error_of(act, build_forwarded(case, seed), case.params, mask) == expected
 
 
 @seeds(ROUND)
 def test_force(seed):
     case = random_case(seed, can_force=True)
-    head = build_forwarded(case.model, seed)
+    head = build_forwarded(case, seed)
     params, mask = case.listed_inputs()
     is_forced = case.rows % 2 == 0
     forced_mask = head.force(mask, head(params, mask).sample(), is_forced)
@@ -71,7 +75,7 @@ def refusal_of_q_learning(decoder):
 def test_a_decoders_actions_metrics_and_refusals(seed):
     case = fallible_case(seed)
     built_in = make_decoder(case)
-    forwarded = make_decoder(case, build_forwarded(case.model, seed))
+    forwarded = make_decoder(case, build_forwarded(case, seed))
     assert_close(act_and_measure(case, forwarded), act_and_measure(case, built_in))
     assert refusal_of_q_learning(forwarded) == refusal_of_q_learning(built_in)
     obs = observation(case.mask_with_infeasible(3))

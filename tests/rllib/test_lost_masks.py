@@ -42,7 +42,14 @@ def shared_policy(config):
 
 
 @pytest.mark.parametrize(
-    ("stack", "setting"), [("new", "one"), ("new", "async"), ("new", "agents"), ("old", "one"), ("old", "agents")]
+    ("stack", "setting"),
+    [
+        ("new", "one"),
+        pytest.param("new", "async", marks=pytest.mark.slow),
+        ("new", "agents"),
+        ("old", "one"),
+        ("old", "agents"),
+    ],
 )
 def test_a_mask_behind_a_method_is_told(build, stack, setting):
     if setting == "async" and ray.__version__.startswith("2.48"):
