@@ -8,10 +8,9 @@ A step goes like this:
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
 from actiondist_gym._meter import Meter
-from actiondist_gym._rows import OnError, Rows, flatten_observation, without_faulty_rows
+from actiondist_gym._rows import OnError, Rows, compute_rows, flatten_live, flatten_observation, with_advice
 from actiondist_gym._spaces import map_leaves
 from actiondist_gym._table import ActionTable
 from actiondist_gym._types import Env, Info, Observation
@@ -83,7 +82,8 @@ class Decoder(Stored, nn.Module):
         "_observed_mask_space",
         "_wants_mask",
         "_has_rules",
-        "_when_empty",
+        "_head_checks_masks",
+        "_head_becomes_uniform",
         "_table",
         "_meter",
     )
@@ -126,7 +126,9 @@ class Decoder(Stored, nn.Module):
             self.head = head_for(action_space, mask_space=mask_space, transforms=transforms)
         else:
             self.head = fit(head, action_space, mask_space)
-        self._when_empty = spec_of(self.head).on_empty
+        on_empty = spec_of(self.head).on_empty
+        self._head_checks_masks = on_empty != "unchecked"  # or else we check for it
+        self._head_becomes_uniform = on_empty == "uniform"
         self._table: ActionTable | None = None
         self._meter = Meter()
 
@@ -159,20 +161,21 @@ class Decoder(Stored, nn.Module):
             greedy: With no `action`, such a head takes the greedy path, and not one that it draws.
             live: False in rows that do not count, such as padding and final observations. They get
                 `head.padding_logits`, and neither the head nor the user's functions see them.
-            on_error: For a caller that cannot tell which rows count. Those that have no legal action are then
+            on_error: For a caller that cannot tell which rows count. Those whose mask is empty or faulty are then
                 taken not to, and this function gets the error, which otherwise is raised.
         """
         params = as_scores(params, self.head.param_size, "The model's output")
         batch_dims = params.dim() - 1
-        path = None
+        flat_action = None
         if self.head.follows_paths:
-            path = map_tensors(lambda values: values.reshape(-1, *values.shape[batch_dims:]), action)
+            flat_action = map_tensors(lambda values: values.reshape(-1, *values.shape[batch_dims:]), action)
 
         def logits_of(rows: Rows) -> Tensor:
             rows = _rules.edit_scores(self.logits_fn, rows)
-            return self._final_logits(rows, on_error is not None, path, greedy)
+            return self._masked_logits(rows, flat_action, greedy, may_be_padding=on_error is not None)
 
-        return self._for_any_batch(logits_of, params, obs, live, on_error)
+        rows = self._rows(params, obs, live)
+        return _with_batch_of(params, compute_rows(logits_of, rows, on_error))
 
     def distribution(self, logits: Tensor) -> ActionDistribution:
         """The head's distribution. If it has no closed form for its entropy or KL, a sample estimates them."""
@@ -181,10 +184,10 @@ class Decoder(Stored, nn.Module):
     def policy(self, params: Tensor, obs: Observation) -> ActionDistribution:
         """Both stages at once, for a framework that stores no logits."""
         params = as_scores(params, self.head.param_size, "The model's output")
-        must_check_logits = self._when_empty == "unchecked" and not self.head.follows_paths
+        must_check_logits = not self._head_checks_masks and not self.head.follows_paths
         if must_check_logits or params.dim() != 2:
             return self.distribution(self(params, obs))
-        with _with_advice():
+        with with_advice():
             rows = _rules.edit_scores(self.logits_fn, self._rows(params, obs))
             mask = _rules.apply_force(self.force, self.head, self._mask(rows.obs), rows)
             return as_policy(self.head(rows.scores, mask))
@@ -208,7 +211,7 @@ class Decoder(Stored, nn.Module):
         self.table.check_only_masks(self.head)
         q = as_scores(q, self.table.size, "The Q-values")
         masked_q = functools.partial(self._masked_q_values, may_be_padding=on_error is not None)
-        return self._for_any_batch(masked_q, q, obs, live, on_error)
+        return _with_batch_of(q, compute_rows(masked_q, self._rows(q, obs, live), on_error))
 
     def rehearse(self, *, q_values: bool = False) -> None:
         """Tries the user's functions on a made-up batch, so that a fault shows before the first step."""
@@ -273,54 +276,34 @@ class Decoder(Stored, nn.Module):
 
     # One batch dimension
 
-    def _for_any_batch(
-        self,
-        compute: Callable[[Rows], Tensor],
-        scores: Tensor,
-        obs: Observation,
-        live: Tensor | None,
-        on_error: OnError | None,
-    ) -> Tensor:
-        """Flattens the batch for `compute`, and gives the result its batch shape back."""
-
-        def compute_with_advice(rows: Rows) -> Tensor:
-            with _with_advice():
-                return compute(rows)
-
-        rows = self._rows(scores, obs).only(live)
-        if on_error is None:
-            result = compute_with_advice(rows)
-        else:
-            result = without_faulty_rows(compute_with_advice, rows, on_error)
-        if scores.dim() == 2:
-            return result
-        return result.view(*scores.shape[:-1], result.shape[-1])
-
-    def _rows(self, scores: Tensor, obs: Observation) -> Rows:
+    def _rows(self, scores: Tensor, obs: Observation, live: Tensor | None = None) -> Rows:
         """The user's functions may read the whole observation. Without them, only its mask is needed."""
         needed: Observation = {}
         if self._has_rules:
             needed = flatten_observation(obs, self.observation_space, scores)
         elif self._observed_mask_space is not None:
             needed[self.mask_key] = flatten_observation(obs[self.mask_key], self._observed_mask_space, scores)
-        return Rows(scores.reshape(-1, scores.shape[-1]), needed)
+        rows = Rows(scores.reshape(-1, scores.shape[-1]), needed)
+        if live is None:
+            return rows
+        return rows.only(flatten_live(live, scores))
 
     # The mask, and applying it
 
-    def _final_logits(
-        self, rows: Rows, may_be_padding: bool, action: Action | None = None, greedy: bool = False
+    def _masked_logits(
+        self, rows: Rows, action: Action | None = None, greedy: bool = False, *, may_be_padding: bool
     ) -> Tensor:
         """Runs the head on the rows that count. With `may_be_padding`, a row may be padding and not be marked so."""
         if rows.none_count():  # so no observation is fit to be read
             return live_logits(self.head, rows.scores, None, rows.live, action, greedy)
 
         mask = self._mask(rows.obs)
-        if may_be_padding and self._when_empty != "uniform":
+        if may_be_padding and not self._head_becomes_uniform:
             _head_checks.check_not_empty(self.head, rows, mask)
         mask = _rules.apply_force(self.force, self.head, mask, rows)
         logits = live_logits(self.head, rows.scores, mask, rows.live, action, greedy)
 
-        if may_be_padding and self._when_empty == "unchecked" and can_check(logits):
+        if may_be_padding and not self._head_checks_masks and can_check(logits):
             _head_checks.check_policy(self.distribution(logits.detach()))
         return logits
 
@@ -328,7 +311,7 @@ class Decoder(Stored, nn.Module):
         """An action is legal if the head gives it a chance when all scores are equal."""
         q = _rules.edit_scores(self.logits_fn, rows).scores
         equal_scores = q.new_zeros(q.shape[0], self.head.param_size)
-        logits = self._final_logits(Rows(equal_scores, rows.obs, rows.live), may_be_padding)
+        logits = self._masked_logits(Rows(equal_scores, rows.obs, rows.live), may_be_padding=may_be_padding)
         is_legal = self.table.log_probs(self.distribution(logits), q) > -math.inf
         if rows.live is not None:
             is_live = rows.live.unsqueeze(-1)
@@ -338,7 +321,7 @@ class Decoder(Stored, nn.Module):
 
     def _mask(self, obs: Observation) -> Mask:
         """The mask before any action is forced."""
-        if self._when_empty == "unchecked" and self._observed_mask_space is not None:
+        if not self._head_checks_masks and self._observed_mask_space is not None:
             map_leaves(_head_checks.check_within_space, obs[self.mask_key], self._observed_mask_space)
         return self._mask_from_sources(obs)
 
@@ -372,13 +355,8 @@ class Decoder(Stored, nn.Module):
         return _rules.space_of_one_row(computed, self.action_space)
 
 
-@contextlib.contextmanager
-def _with_advice() -> Iterator[None]:
-    try:
-        yield
-    except NoLegalAction as error:
-        error._add_context(
-            before="The mask leaves no legal action on a live step, or forbids the forced one. ",
-            after=" actiondist_gym.CheckMask finds the step.",
-        )
-        raise
+def _with_batch_of(scores: Tensor, result: Tensor) -> Tensor:
+    """Gives a result `(rows, width)` the batch shape that the scores had."""
+    if scores.dim() == 2:
+        return result
+    return result.view(*scores.shape[:-1], result.shape[-1])

@@ -77,6 +77,13 @@ class GridDistribution(ActionDistribution):
     def along(self, action: ActionLike) -> GridDistribution:
         return GridDistribution(self.base.along(from_space(action, self.grid, self.base.event_shape)), self.grid)
 
+    def applies(self, action: ActionLike) -> Tensor | None:
+        flags = self.base.applies(from_space(action, self.grid, self.base.event_shape))
+        if not isinstance(flags, Tensor):
+            return None
+        batch = flags.shape[: flags.dim() - len(self.base.event_shape)]
+        return flags.reshape(batch + self.event_shape)
+
     def entropy(self) -> Tensor:
         return self.base.entropy()
 

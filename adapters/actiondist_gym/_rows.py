@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gymnasium import Space
@@ -30,11 +32,8 @@ class Rows(NamedTuple):
     obs: Observation
     live: Tensor | None = None
 
-    def only(self, live: ArrayLike | None) -> Rows:
-        """The same rows, of which only these still count."""
-        if live is None:
-            return self
-        flags = as_tensor(live, self.scores.device).bool().reshape(-1)
+    def only(self, flags: Tensor) -> Rows:
+        """The same rows, of which only these still count. The others get a stand-in, for the user's functions."""
         if self.live is not None:
             flags = flags & self.live
         if can_check(flags) and flags.all():
@@ -75,17 +74,42 @@ def flatten_observation(obs: Observation, observation_space: Space[Any], scores:
     return map_leaves(flatten, obs, observation_space)
 
 
-def without_faulty_rows(compute: Callable[[Rows], Tensor], rows: Rows, on_error: OnError) -> Tensor:
-    """`compute(rows)`, where the rows that an error names no longer count. `on_error` gets the first such error."""
+def flatten_live(live: ArrayLike, scores: Tensor) -> Tensor:
+    """A bool for each row. Dimensions of size 1 aside, `live` must be flat or shaped like the batch of `scores`."""
+    flags = as_tensor(live, scores.device).bool()
+    batch = scores.shape[:-1]
+    is_flat = flags.shape == (math.prod(batch),)
+    if not is_flat and [size for size in flags.shape if size != 1] != [size for size in batch if size != 1]:
+        raise ValueError(f"live must have the network's batch shape, {tuple(batch)}, not {tuple(flags.shape)}.")
+    return flags.reshape(-1)
+
+
+def compute_rows(compute: Callable[[Rows], Tensor], rows: Rows, on_error: OnError | None) -> Tensor:
+    """`compute(rows)`. With `on_error`, which gets the first error, it is repeated without the rows that one names."""
     is_first_error = True
     while True:
         try:
-            return compute(rows)
+            with with_advice():
+                return compute(rows)
         except (NoLegalAction, InvalidInput) as error:
             is_faulty = error.rows
-            if is_faulty is None or is_faulty.shape != rows.scores.shape[:1] or not rows.that_count(is_faulty).any():
+            if on_error is None or is_faulty is None:
+                raise
+            if is_faulty.shape != rows.scores.shape[:1] or not rows.that_count(is_faulty).any():
                 raise
             if is_first_error:
                 on_error(error)
             is_first_error = False
             rows = rows.only(~is_faulty)
+
+
+@contextlib.contextmanager
+def with_advice() -> Iterator[None]:
+    try:
+        yield
+    except NoLegalAction as error:
+        error._add_context(
+            before="The mask leaves no legal action on a live step, or forbids the forced one. ",
+            after=" actiondist_gym.CheckMask finds the step.",
+        )
+        raise

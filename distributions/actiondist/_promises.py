@@ -358,15 +358,14 @@ def _force(trial: Trial) -> None:
     actions = policy.sample()
     try:
         forced = as_policy(trial.head(params, trial.head.force(trial.mask(params), actions, is_forced)))
+        forced_log_prob = forced.log_prob(actions)  # an autoregressive head forces a part only on reaching it
+        of_samples = forced.log_prob(forced.sample())
     except ValueError as error:
         if "cannot be forced" in str(error):
             return
         raise
     expected = torch.where(is_forced, 0.0, policy.log_prob(actions))
-    _require(
-        _are_close(forced.log_prob(actions), expected), "a forced row must have log_prob 0, and others keep theirs."
-    )
-    of_samples = forced.log_prob(forced.sample())
+    _require(_are_close(forced_log_prob, expected), "a forced row must have log_prob 0, and others keep theirs.")
     _require(_are_close(of_samples[is_forced], expected[is_forced]), "a forced row took another action.")
 
 

@@ -32,6 +32,11 @@ def _is_traced(tensor: Tensor) -> bool:
     return _in_dynamo() or in_fake_mode() or in_jit_trace() or tensor.is_meta
 
 
+def is_jit_traced() -> bool:
+    """Whether `torch.jit.trace` is recording."""
+    return not _in_dynamo() and in_jit_trace()
+
+
 def is_eager(tensor: Tensor) -> bool:
     """Whether operations simply run, so that shortcuts and caches are safe: no tracing and no `torch.func`."""
     return not (_is_traced(tensor) or in_func_transform())

@@ -23,7 +23,7 @@ from tests.laws.cases import (
 )
 from tests.laws.checks import assert_close
 from tests.laws.leaves import KINDS
-from tests.laws.nestings import build
+from tests.laws.nestings import build, by_place
 from tests.laws.oracle import pick
 
 
@@ -75,6 +75,15 @@ def test_count(seed):
     case = random_case(seed)
     path = build(case.model)(*case.listed_inputs()).along(case.actions)
     assert_close(path.log_count(), case.expected("log_count"), 1e-5)
+
+
+@seeds(ROUND)
+def test_which_parts_apply(seed):
+    case = random_case(seed)
+    flags = build(case.model)(*case.listed_inputs()).applies(case.actions)
+    for place, applies in by_place(case.model, flags).items():
+        expected = torch.tensor([place in outcome.values for outcome in case.listed])
+        assert (applies.reshape(len(expected), -1) == expected.unsqueeze(-1)).all()
 
 
 @seeds(ROUND)

@@ -120,6 +120,7 @@ def test_taxi_by_a_registered_name(build, algorithm, stack):
     assert min(finished) >= -200  # an illegal pickup or drop-off costs 10, and a step costs 1
 
 
+@pytest.mark.slow
 def test_remote_workers_survive_a_killed_env_runner(build):
     config = quick(danger=True).env_runners(num_env_runners=1).learners(num_learners=1)
     config.evaluation(evaluation_num_env_runners=1, evaluation_duration=10, evaluation_config={"explore": False})
@@ -152,6 +153,7 @@ def test_remote_workers_on_the_old_stack(build):
     assert algorithm.evaluate()["env_runners"]["episode_return_mean"] == 8
 
 
+@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.slow)])
 def test_tune(stack, tmp_path, local_ray):
     config = configure(quick("PPO", stack, danger=True), force=FORCE).training(lr=tune.grid_search([1e-2]))
     run = tune.RunConfig(storage_path=str(tmp_path), stop={"training_iteration": 12}, verbose=0)

@@ -67,6 +67,22 @@ def choose(rows: Tensor, action: ActionLike, otherwise: Action, example: Action 
     return map_tensors(choose_leaf, example, read_action(action, example, rows.device), otherwise)
 
 
+def flags_by_element(action: Action, example: Action, own: Action | None, rows: Tensor | None) -> Action:
+    """`ActionDistribution.applies` for one part of a container.
+
+    Args:
+        action: The part's action.
+        example: Its example.
+        own: What the part's own policy says of its elements, or None if all count.
+        rows: The rows in which the part applies, or None for all.
+    """
+    if own is None:
+        own = map_tensors(lambda values: torch.ones_like(values, dtype=torch.bool), action)
+    if rows is None:
+        return own
+    return map_tensors(lambda one, flags: flags & rows.reshape((*rows.shape, *[1] * one.dim())), example, own)
+
+
 def size_of(example: Action) -> int:
     """The number of elements in an action."""
     return sum([one.numel() for one in tensors_in(example)])

@@ -78,6 +78,9 @@ class Autoregressive(_ShowsItsGraph, ActionDistribution):
     def log_prob(self, value: ActionLike) -> Tensor:
         return self.along(value)._log_prob_of_steps().sum(-1)
 
+    def applies(self, action: ActionLike) -> Action:
+        return self.along(action).applies(action)
+
     def entropy(self) -> Tensor:
         """An unbiased estimate, from one fresh path."""
         return self._draw_path().entropy()

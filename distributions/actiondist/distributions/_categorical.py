@@ -112,7 +112,7 @@ class DiscreteDistribution(ActionDistribution):
                 return self.expand(batch).log_prob(actions)
 
         if self._is_indexed_by_actions() and _tuning.range_check_by_gather(actions):
-            try:
+            try:  # on a CPU `gather` checks its indices, which spares a pass over the actions
                 return self._softmax.log_prob(self._to_choices(actions))
             except RuntimeError:
                 pass  # the check below says which action is out of range

@@ -15,7 +15,7 @@ from actiondist._errors import in_part
 from actiondist._nested import by_part
 from actiondist._tensors import as_tensor
 from actiondist._types import Action, ActionLike
-from actiondist.distributions._actions import choose, example_of
+from actiondist.distributions._actions import choose, example_of, flags_by_element, read_action
 from actiondist.distributions._conditions import Condition, in_both
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._foreign import as_policy
@@ -129,6 +129,15 @@ class Composite(ActionDistribution):
         followed = self.__copy__()
         followed._policies = policies
         return followed
+
+    def applies(self, action: ActionLike) -> Action:
+        choices, rows = self._with_placeholders(by_part(action, list(self.parts), "action"))
+        flags: dict[Hashable, Action] = {}
+        for key, policy in self._policies.items():
+            example = example_of(policy.placeholder, len(policy.batch_shape))
+            choice = read_action(choices[key], example, self.logits.device)
+            flags[key] = flags_by_element(choice, example, policy.applies(choice), rows.get(key))
+        return self._nest(flags)
 
     def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Composite:
         parts = {key: part.expand(torch.Size(batch_shape)) for key, part in self.parts.items()}

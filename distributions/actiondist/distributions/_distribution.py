@@ -60,6 +60,13 @@ class ActionDistribution(Stored, Distribution):
         """The policy along one action's path, for a learner. One with closed forms is that already."""
         return self
 
+    def applies(self, action: ActionLike) -> Action | None:
+        """Bools shaped and nested like `action`, which are False where it holds a placeholder.
+
+        None means that every element counts, as it does unless the policy has parts that may not apply.
+        """
+        return None
+
     def entropy(self) -> Tensor:
         """By default, an unbiased estimate of the entropy and its gradient, from one sample."""
         try:

@@ -41,7 +41,7 @@ def final_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: On
         logits = _mask_on_cpu(scores, mask)
         if math.isfinite(axis_maxima(logits, sizes).sum()):
             return cut_gradient_at_illegal(logits)
-    return cut_gradient_at_illegal(_checked_logits(scores, mask, sizes, on_empty, check))
+    return cut_gradient_at_illegal(_mask_and_check(scores, mask, sizes, on_empty, check))
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Softmax:
@@ -57,7 +57,7 @@ def masked_softmax(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: 
         softmax = dense_softmax(_mask_by_where(scores, mask), sizes, tuned)
         if not _has_nan(softmax.blocks):
             return softmax
-    return dense_softmax(_checked_logits(scores, mask, sizes, on_empty, check), sizes, tuned)
+    return dense_softmax(_mask_and_check(scores, mask, sizes, on_empty, check), sizes, tuned)
 
 
 def listed_softmax(scores: Tensor, legal: Tensor, on_empty: OnEmpty, check: bool) -> Softmax:
@@ -123,7 +123,7 @@ def _mask_by_where(scores: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(mask, scores, constant(-math.inf, scores, scores.dtype))
 
 
-def _checked_logits(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
+def _mask_and_check(scores: Tensor, mask: Tensor | None, sizes: Sizes, on_empty: OnEmpty, check: bool) -> Tensor:
     """Masks the scores, raises for a fault if it may, and gives an empty axis zeros if `on_empty` asks for that."""
     logits = _mask_by_where(scores, mask)
     check = check and can_check(scores)

@@ -15,7 +15,7 @@ from actiondist._nested import by_part, map_tensors
 from actiondist._stored import Stored
 from actiondist._tensors import as_tensor, can_check
 from actiondist._types import Action, ActionLike
-from actiondist.distributions._actions import example_of, flatten, ranges_of
+from actiondist.distributions._actions import example_of, flags_by_element, flatten, ranges_of
 from actiondist.distributions._conditions import in_both
 from actiondist.distributions._distribution import ActionDistribution, sum_along_path
 from actiondist.distributions._foreign import as_policy
@@ -93,8 +93,13 @@ class Step(Stored):
 
     def flatten(self, choice: ActionLike) -> Tensor:
         """A choice of this part as final logits hold it, `(..., elements)`."""
-        example = example_of(self.action, batch_dims=self.logits.dim() - 1)
-        return flatten(choice, example, self.logits.dtype).to(self.logits.device)
+        return flatten(choice, self._example(), self.logits.dtype).to(self.logits.device)
+
+    def elements_that_apply(self) -> Action:
+        return flags_by_element(self.action, self._example(), self.policy.applies(self.action), self.applies)
+
+    def _example(self) -> Action:
+        return example_of(self.action, batch_dims=self.logits.dim() - 1)
 
 
 class Path(ActionDistribution):
@@ -161,6 +166,10 @@ class Path(ActionDistribution):
     def along(self, action: ActionLike) -> Path:
         self._check_on_path(unnest(action, list(self.steps), self.nesting), "The action")
         return self
+
+    def applies(self, action: ActionLike) -> Action:
+        steps = self.along(action).steps
+        return nest({key: step.elements_that_apply() for key, step in steps.items()}, self.nesting)
 
     def log_count(self) -> Tensor:
         """An estimate: the product of the steps' counts along this path."""

@@ -13,7 +13,7 @@ from torch.distributions import Distribution, constraints, kl_divergence, regist
 from actiondist._nested import map_tensors
 from actiondist._tensors import can_check
 from actiondist._types import Action, ActionLike
-from actiondist.distributions._actions import batch_of, choose, read_entity_actions
+from actiondist.distributions._actions import batch_of, choose, flags_by_element, read_entity_actions
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._foreign import as_policy
 
@@ -102,6 +102,19 @@ class PerEntity(ActionDistribution):
         followed = self.__copy__() if batch == self._batch_shape else self.expand(batch)
         followed._policy = followed._policy.along(followed._pack(given, torch.Size()))
         return followed
+
+    def applies(self, action: ActionLike) -> Action:
+        given, batch = self._read(action)
+        if batch != self._batch_shape:
+            return self.expand(batch).applies(given)
+        packed = self._pack(given, torch.Size())
+        flags = flags_by_element(packed, self._spec.example, self._policy.applies(packed), rows=None)
+
+        def unpack(one: Tensor, values: Tensor) -> Tensor:
+            # As numbers, because onnxruntime has no `where` for bools.
+            return self._unpack(values.long(), idle=torch.zeros_like(one)).bool()
+
+        return map_tensors(unpack, self._spec.example, flags)
 
     def entropy(self) -> Tensor:
         return self._sum_over_entities(self._policy.entropy())

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from actiondist import _tuning
-from actiondist._tensors import has_derivative, widest_float
-from actiondist._torch_private import in_jit_trace
+from actiondist._tensors import has_derivative, is_jit_traced, widest_float
 from actiondist.distributions._sampling import exponential_race, inverse_cdf
 
 _UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
@@ -74,7 +73,7 @@ class Softmax(Protocol):
 
 def _threshold(values: Tensor, limit: float, replacement: float) -> Tensor:
     """Replaces the values at or below `limit`. Unlike `where`, torch's function for that is vectorised on a CPU."""
-    if in_jit_trace():  # the ONNX exporter that traces takes only a limit of 0
+    if is_jit_traced():  # the ONNX exporter that traces takes only a limit of 0
         return values.masked_fill(values <= limit, replacement)
     return torch.threshold(values, limit, replacement)
 

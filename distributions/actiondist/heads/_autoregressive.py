@@ -3,7 +3,7 @@
     _path_parts    the parts, and which depends on which
     _path_masks    parsing the mask
     _legal_paths   pruning its dead ends, and each step's mask
-    _steps         one step: mask the scores, and choose
+    _steps         a `Walk`, whose steps each mask a part's scores and choose
 
 `AutoregressiveHead._walk` puts these together, and everything that the policy computes is a walk.
 """
@@ -11,7 +11,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -26,7 +25,6 @@ from actiondist._tensors import as_scores, as_sizes, can_check
 from actiondist._types import Action, ActionLike, ArrayLike, Mask, Sizes
 from actiondist.distributions._actions import batch_of, choose, flatten, read_action, size_of, unflatten
 from actiondist.distributions._autoregressive import Autoregressive
-from actiondist.distributions._conditions import in_both
 from actiondist.distributions._path import Nesting, Path, Step, unnest
 from actiondist.heads._adopted import as_head, is_head
 from actiondist.heads._categorical import CategoricalHead
@@ -38,7 +36,7 @@ from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, when_parts_are
 from actiondist.heads._path_masks import FORCED, Forced, read_path_mask
 from actiondist.heads._path_parts import Part, link_parts
 from actiondist.heads._spec import HeadSpec, WhenEmpty
-from actiondist.heads._steps import choices_of, take_step, where_part_applies
+from actiondist.heads._steps import Walk, where_part_applies
 from actiondist.masks._flags import as_flags
 
 Scorer = Callable[[Tensor, dict[Any, Any]], Tensor]
@@ -141,14 +139,14 @@ class AutoregressiveHead(Head):
         """As for any head. The action may leave its last parts out, and the policy then chooses those."""
         where = as_flags(where, name="condition")
         keys = list(self._parts)
-        given = unnest(action, keys, self._nesting, whole=False)
-        if set(given) != set(keys[: len(given)]):
-            raise ValueError(f"Only the first parts can be forced, and {list(given)} are not the first of {keys}.")
+        choices = unnest(action, keys, self._nesting, whole=False)
+        if set(choices) != set(keys[: len(choices)]):
+            raise ValueError(f"Only the first parts can be forced, and {list(choices)} are not the first of {keys}.")
 
         forced: Forced = {"action": {}, "where": where}
-        for key in keys[: len(given)]:
+        for key in keys[: len(choices)]:
             example = self._parts[key].spec.example
-            choice = in_part(key, choose, where, given[key], example)
+            choice = in_part(key, choose, where, choices[key], example)
             if where.dim() > 0 and batch_of(choice, example) != where.shape:
                 raise ValueError(f"The forced {key!r} does not fit a condition of shape {tuple(where.shape)}.")
             forced["action"][key] = choice
@@ -202,36 +200,32 @@ class AutoregressiveHead(Head):
         if action is not None:
             choices, context = self._read_action(action, context)
 
-        steps: dict[Hashable, Step] = {}
-        state = context  # plus the embeddings of the choices so far
         live = None if legal.live is None else legal.live.expand(context.shape[:-1])
+        walk = Walk(legal, live)
+        state = context  # plus the embeddings of the choices so far
         for position, (key, part) in enumerate(self._parts.items()):
-            params = in_part(key, self._score, position, part, context, state, steps)
-            step = in_part(key, take_step, part, params, legal, steps, live, choices.get(key), greedy)
-            steps[key] = step
-            state = self._with_choice(state, position, part, step)
-            if action is not None:
-                live = _while_legal(live, step)
-        return Path(steps, self._nesting)
+            params = in_part(key, self._score, position, part, context, state, walk.chosen)
+            step = in_part(key, walk.take_step, part, params, choices.get(key), greedy)
+            state = self._with_choice(state, position, part, walk.chosen[key], step.applies)
+        return Path(walk.steps, self._nesting)
 
     def _try_forced(self, policy: Autoregressive, forced: Forced) -> None:
         """Takes the forced steps, so that an illegal choice is an error in `force`, as it is with any head."""
         batch = policy.batch_shape
-        steps: dict[Hashable, Step] = {}
+        walk = Walk(policy._legal, live=forced["where"].expand(batch))
         for key in forced["action"]:
             part = self._parts[key]
             params = zero_scores(part.head, batch, policy.context.device)
             with torch.no_grad():
-                rows = forced["where"].expand(batch)
-                steps[key] = in_part(key, take_step, part, params, policy._legal, steps, rows, greedy=True)
+                in_part(key, walk.take_step, part, params, greedy=True)
 
     def _read_action(self, action: ActionLike, context: Tensor) -> tuple[dict[Hashable, Action], Tensor]:
         """A copy of each part's choice, and the context, broadcast against each other."""
-        given = unnest(action, list(self._parts), self._nesting)
+        unread = unnest(action, list(self._parts), self._nesting)
         batch = context.shape[:-1]
         choices: dict[Hashable, Action] = {}
         for key, part in self._parts.items():
-            choices[key] = in_part(key, read_action, given[key], part.spec.example, context.device)
+            choices[key] = in_part(key, read_action, unread[key], part.spec.example, context.device)
             batch = torch.broadcast_shapes(batch, batch_of(choices[key], part.spec.example))
 
         def copy_for_batch(one: Tensor, values: Tensor) -> Tensor:
@@ -262,12 +256,12 @@ class AutoregressiveHead(Head):
                 self.embeddings[str(position)] = ChoiceEmbedding.for_head(part.head, part.spec, self.param_size)
 
     def _score(
-        self, position: int, part: Part, context: Tensor, state: Tensor, earlier: dict[Hashable, Step]
+        self, position: int, part: Part, context: Tensor, state: Tensor, chosen: dict[Hashable, Action]
     ) -> Tensor:
         """The part's `params`. The user's scorer reads the context and the choices, and the default one the state."""
         own_scorer = self._own_scorers.get(part.key)
         if own_scorer is not None:
-            params = own_scorer(context, choices_of(earlier))
+            params = own_scorer(context, dict(chosen))
         else:
             layer = self.scorers[str(position)]
             params = layer(state.tanh().to(layer.weight.dtype))  # type: ignore[arg-type]
@@ -278,13 +272,13 @@ class AutoregressiveHead(Head):
             raise ValueError(f"Its scorer must return the shape {expected}, not {found}.")
         return params
 
-    def _with_choice(self, state: Tensor, position: int, part: Part, step: Step) -> Tensor:
+    def _with_choice(self, state: Tensor, position: int, part: Part, choice: Action, applies: Tensor | None) -> Tensor:
         """The state after a step. A part that does not apply has no effect on later parts."""
         if str(position) not in self.embeddings:
             return state
-        embedding: Tensor = self.embeddings[str(position)](step.action, part.spec.example, state)
-        if step.applies is not None:
-            embedding = embedding * step.applies.unsqueeze(-1)
+        embedding: Tensor = self.embeddings[str(position)](choice, part.spec.example, state)
+        if applies is not None:
+            embedding = embedding * applies.unsqueeze(-1)
         return state + embedding
 
 
@@ -308,11 +302,3 @@ def _near_uniform_layer(in_features: int, out_features: int) -> nn.Linear:
     layer.weight.data.mul_(0.1)
     layer.bias.data.zero_()
     return layer
-
-
-def _while_legal(live: Tensor | None, step: Step) -> Tensor | None:
-    """The rows that still count after a given choice. Once one is illegal, nothing later need be legal."""
-    is_legal = step.log_prob() > -math.inf
-    if can_check(is_legal) and is_legal.all():
-        return live
-    return in_both(is_legal, live)

@@ -86,14 +86,14 @@ class DiscreteHead(Head):
             return self._distribution(self._scores(params, None), mask)
         scores, flags = self._scores_and_flags(params, mask)
         if scores.dtype != params.dtype:
-            return self._distribution(self._final_logits(scores, flags, params.dtype), None)
+            return self._distribution(self._apply_mask(scores, flags, params.dtype), None)
         return self._distribution(scores, flags)
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The final logits: transforms in order, per axis, then the mask. They are -inf where illegal."""
         params = as_scores(params, self.param_size, "params")
         scores, flags = self._scores_and_flags(params, mask)
-        return self._final_logits(scores, flags, params.dtype)
+        return self._apply_mask(scores, flags, params.dtype)
 
     def distribution(self, logits: Tensor) -> DiscreteDistribution:
         return self._distribution(as_scores(logits, sum(self._sizes)), None)
@@ -181,7 +181,7 @@ class DiscreteHead(Head):
             params = params.to(widest_float(params))
         return self._scores(params, flags), flags
 
-    def _final_logits(self, scores: Tensor, flags: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _apply_mask(self, scores: Tensor, flags: Tensor | None, dtype: torch.dtype) -> Tensor:
         logits = final_logits(scores, flags, self._sizes, self._on_empty, self._validate)
         if logits.dtype == dtype:
             return logits

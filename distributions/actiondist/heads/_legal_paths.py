@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from actiondist.heads._parts import zero_scores
 from actiondist.heads._path_masks import FORCED, GRID, Forced
 from actiondist.heads._path_parts import Part
 from actiondist.masks._flags import as_flags
-from actiondist.masks._functions import as_pending, is_function, live_rows, prefer_parsed, with_sample_dims
+from actiondist.masks._functions import as_pending, functions_in, is_function, live_rows, with_sample_dims
 from actiondist.masks._legal_indices import LegalIndices
 from actiondist.masks._parsed import any_flag, for_each_entry, select_flags
 from actiondist.masks._tables import Pruner, Table, pick_rows
@@ -31,9 +32,13 @@ class LegalPaths:
     Each part's mask becomes a `Table` of what it allows after the choices that it is given. A `Pruner` turns those
     into what the later parts need of each choice. A mask function cannot be looked into, so it allows everything.
 
+    A part with `on_empty="uniform"` is a dead end like any other in a row that has a path round it. Only in a row that
+    has none does its empty mask allow all values, and then the dead ends are found again.
+
     Attributes:
         batch: The batch shape of the context and all masks together.
-        live: The rows that count, if a container has left some out. None stands for all.
+        live: The rows that count, or None for all. A container that leaves rows out replaces their tensors, but can
+            only note them on a mask function, as `PendingMask.live`.
         forced: What `force` has added.
     """
 
@@ -237,16 +242,32 @@ def _without_dead_ends(mask: ParsedMask, leads_on: Tensor, part: Part) -> Parsed
 
 
 def _call(function: MaskFunction, part: Part, chosen: dict[Hashable, Action], params: Tensor, sample_dims: int) -> Mask:
-    """Calls a mask function. `params` has so many dimensions of samples before the batch."""
-    mask = function(dict(chosen))
-    if mask is None:
-        raise ValueError("Its mask function returned None. It must return the mask.")
+    """Calls a mask function. `params` has so many dimensions of samples before the batch.
 
+    The function was written for the batch, and with further dimensions it could broadcast in another way and give a
+    wrong mask of the right shape. So it is called for each sample in turn.
+    """
     sample_dims += as_pending(function).sample_dims
     has_samples_and_batch = 0 < sample_dims < params.dim() - 1 and params.numel() > 0
     if not has_samples_and_batch:
-        return mask
-    first = (0,) * sample_dims
-    for_one_sample = function(map_tensors(lambda choice: choice[first], chosen))
-    parsed = part.head.read_mask(for_one_sample, params[first])
-    return prefer_parsed(mask, for_one_sample, with_sample_dims(parsed, params.shape[:sample_dims]))
+        return _result_of(function, chosen)
+
+    sample_shape = params.shape[:sample_dims]
+    masks: list[ParsedMask] = []
+    for sample in itertools.product(*[range(size) for size in sample_shape]):
+        mask = _result_of(function, _pick_sample(chosen, sample))
+        masks.append(part.head.read_mask(mask, params[sample]))
+    if functions_in(masks[0]):  # further functions cannot be stacked
+        return _result_of(function, chosen)
+    return map_tensors(lambda *each: torch.unflatten(torch.stack(each), 0, sample_shape), *masks)
+
+
+def _pick_sample(chosen: dict[Hashable, Action], sample: tuple[int, ...]) -> dict[Hashable, Action]:
+    return map_tensors(lambda choice: choice[sample], chosen)
+
+
+def _result_of(function: MaskFunction, chosen: dict[Hashable, Action]) -> Mask:
+    mask = function(dict(chosen))
+    if mask is None:
+        raise ValueError("Its mask function returned None. It must return the mask.")
+    return mask

@@ -40,18 +40,18 @@ def live_logits(
         greedy: Whether such a head takes the greedy path instead of drawing one.
     """
     if live is None or (can_check(live) and live.all()):
-        return _final_logits(head, params, mask, action, greedy)
+        return _run_head(head, params, mask, action, greedy)
 
     params = torch.where(live.unsqueeze(-1), params, 0.0)
     if can_check(live) and not live.any():
-        logits = _final_logits(head, params, None, None, greedy)  # which keeps the weights in the graph
+        logits = _run_head(head, params, None, None, greedy)  # which keeps the weights in the graph
     else:
         parsed = with_stand_ins(head.read_mask(mask, params), live)
         if head.follows_paths:
             parsed = only_in_rows(parsed, live)
             action = with_stand_ins(action, live)
         try:
-            logits = _final_logits(head, params, parsed, action, greedy)
+            logits = _run_head(head, params, parsed, action, greedy)
         except RowError as error:
             _blame_live_rows(error, live)
             raise
@@ -89,7 +89,7 @@ def with_stand_ins(tree: _Tree, live: Tensor) -> _Tree:
     return map_tensors(copy_rows, tree)
 
 
-def _final_logits(head: Head, params: Tensor, mask: Mask, action: Action | None, greedy: bool) -> Tensor:
+def _run_head(head: Head, params: Tensor, mask: Mask, action: Action | None, greedy: bool) -> Tensor:
     if head.follows_paths and (greedy or action is not None):
         policy = as_policy(head(params, mask))
         if action is None:

@@ -44,7 +44,10 @@ def _read_values(values: int | Iterable[int], head: Head, key: Hashable, parent:
     """The values of the parent, whose head is `head`, after which the part `key` applies."""
     policy = head.distribution(head.padding_logits(zero_params(head)))
     if not policy.has_enumerate_support or policy.event_shape:
-        raise ValueError(f"{key!r} can depend only on a single discrete choice, and {parent!r} is not one.")
+        raise ValueError(
+            f"{key!r} can depend only on a single discrete choice, and {parent!r} is not one. A distribution of your "
+            "own shows that it is with has_enumerate_support = True and enumerate_support()."
+        )
 
     listed = sorted(values) if isinstance(values, (set, frozenset)) else values
     wanted = np.asarray(listed).ravel().tolist()

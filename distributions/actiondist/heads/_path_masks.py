@@ -11,7 +11,7 @@ from torch import Tensor
 
 from actiondist._errors import in_part
 from actiondist._nested import by_part, map_tensors
-from actiondist._tensors import brief
+from actiondist._tensors import brief, broadcast, can_check
 from actiondist._types import Action, Mask, ParsedMask, Shape, Sizes
 from actiondist.heads._parts import zero_scores
 from actiondist.heads._path_parts import Part
@@ -83,9 +83,24 @@ def _read_part(mask: Mask, part: Part, parts: dict[Hashable, Part], context: Ten
     if not part.given:
         return part.head.read_mask(mask, zero_scores(part.head, batch, context.device))
 
-    # A table is the part's own kind of mask, for a batch that ends in a dimension for each earlier part.
+    # A table is the part's mask in its flat form, for a batch that ends in a dimension for each earlier part.
     sizes = tuple([len(parts[key].values) for key in part.given])
-    return _read_tables(mask, part, sizes, context)
+    tables = _read_tables(mask, part, sizes, context)
+    if not part.takes_flags and can_check(context):
+        _check_rows_are_flat(tables, part, sizes, context.device)
+    return tables
+
+
+def _check_rows_are_flat(tables: ParsedMask, part: Part, sizes: Sizes, device: torch.device) -> None:
+    """Raises unless the last dimension is a whole mask of the part. A grid's others would be taken for the batch."""
+    one_row = map_tensors(lambda table: table.new_ones(1, table.shape[-1]), tables)
+    try:
+        part.head.read_mask(one_row, zero_scores(part.head, (1,), device))
+    except ValueError as error:
+        raise ValueError(
+            f"Its mask is given {list(part.given)}, so it must end in the shape {brief(sizes)} and then one dimension "
+            f"that holds the part's whole mask. Flatten a grid. Its last dimension alone gives: {error}"
+        ) from error
 
 
 def _read_tables(mask: Mask, part: Part, sizes: Sizes, context: Tensor) -> ParsedMask:
@@ -118,7 +133,12 @@ def _checked_table(table: Tensor, part: Part, sizes: Sizes, width: int | None, c
             f"Its mask is given {list(part.given)}, so it must end in the shape {brief(expected)}, unlike "
             f"{tuple(table.shape)}."
         )
-    return _with_batch(table, len(sizes) + 1, context.shape[:-1])
+    if broadcast(table.shape[: -len(expected)], context.shape[:-1]) is None:
+        raise ValueError(
+            f"Its mask is given {list(part.given)}, so the shape {tuple(table.shape)} is read as a batch of tables "
+            f"{brief(expected)}, which does not fit the batch {tuple(context.shape[:-1])}. Flatten a grid."
+        )
+    return _with_batch(table, len(expected), context.shape[:-1])
 
 
 def _forced_with_batch(forced: Forced, parts: dict[Hashable, Part], batch: Shape) -> Forced:

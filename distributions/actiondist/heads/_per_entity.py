@@ -183,6 +183,8 @@ class PerEntityHead(Head):
         if path in spec.limit_shapes:
             limit_shape = spec.limit_shapes[path]
             shapes[math.prod(limit_shape)] = limit_shape
+        elif all([values is None for values in spec.ranges]):  # a continuous action has one flag, for all its axes
+            shapes[1] = (1,)
         return shapes
 
 

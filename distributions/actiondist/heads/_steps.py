@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 
 import torch
@@ -20,6 +21,79 @@ from actiondist.heads._padding import live_logits, refuse_empty_rows
 from actiondist.heads._path_parts import Part
 
 
+class Walk:
+    """A path that is being taken, one part after the other.
+
+    Args:
+        legal: The whole head's mask.
+        live: The rows that count, or None for all.
+
+    Attributes:
+        steps: The steps so far.
+        chosen: Their choices as later parts see them, with a fixed value in the place of every placeholder.
+    """
+
+    def __init__(self, legal: LegalPaths, live: Tensor | None) -> None:
+        self.steps: dict[Hashable, Step] = {}
+        self.chosen: dict[Hashable, Action] = {}
+        self._legal = legal
+        self._live = live
+
+    def take_step(self, part: Part, params: Tensor, choice: Action | None = None, greedy: bool = False) -> Step:
+        """Masks a part's scores after the earlier steps, and follows a choice or makes one.
+
+        Args:
+            part: The part whose turn it is.
+            params: Its scores.
+            choice: The choice to follow. By default one is drawn.
+            greedy: Whether to take the mode instead of drawing.
+        """
+        applies = where_part_applies(part, self.steps)
+        if choice is not None and applies is not None:
+            choice = choose(applies, choice, part.spec.example)
+        logits = self._masked_logits(part, params, applies, choice, greedy)
+        policy = as_policy(part.head.distribution(logits))
+
+        if choice is None:
+            choice = map_tensors(Tensor.detach, policy.mode if greedy else policy.sample())
+            if applies is not None:
+                choice = choose(applies, choice, part.spec.example)
+            step = Step(logits, policy, choice, applies)
+        else:
+            step = Step(logits, policy, choice, applies, policy.log_prob(choice))
+            self._drop_rows_where_illegal(step)
+
+        self.steps[part.key] = step
+        self.chosen[part.key] = _without_placeholders(step, part)
+        return step
+
+    def _masked_logits(
+        self, part: Part, params: Tensor, applies: Tensor | None, choice: Action | None, greedy: bool
+    ) -> Tensor:
+        rows = self._live if applies is None else in_both(applies, self._live)
+        mask = self._legal.step_mask(part.key, self.chosen, params)
+        mask = _forced(mask, part, params, self._legal, rows)
+        try:
+            _check_for_the_head(mask, part, params, rows)
+            logits = live_logits(part.head, params, mask, rows, choice, greedy)
+        except NoLegalAction as error:
+            _name_dead_end(error, self.chosen, batch_dims=params.dim() - 1)
+            raise
+        if not part.head.follows_paths or choice is None or self._live is None:
+            return logits
+
+        # The rows that do not count got padding. For a part that is autoregressive too, padding holds a path of its
+        # own, and would refuse to give the log-probability of `choice`. So those rows follow `choice` without a mask.
+        unmasked = live_logits(part.head, torch.zeros_like(params), None, None, choice)
+        return torch.where(self._live.unsqueeze(-1), logits, unmasked)
+
+    def _drop_rows_where_illegal(self, step: Step) -> None:
+        """After an illegal choice the action's log-probability is -inf, and nothing later need be legal."""
+        is_legal = step.log_prob() > -math.inf
+        if not can_check(is_legal) or not is_legal.all():
+            self._live = in_both(is_legal, self._live)
+
+
 def where_part_applies(part: Part, earlier: dict[Hashable, Step]) -> Tensor | None:
     """The rows in which the part's condition holds after the earlier steps, or None if it has no condition."""
     if part.condition is None:
@@ -29,58 +103,16 @@ def where_part_applies(part: Part, earlier: dict[Hashable, Step]) -> Tensor | No
     return part.condition.holds(parent.action, parent.applies)
 
 
-def choices_of(steps: dict[Hashable, Step]) -> dict[Hashable, Action]:
-    return {key: step.action for key, step in steps.items()}
+def _without_placeholders(step: Step, part: Part) -> Action:
+    """The step's choice. If the part has parts that do not apply, what they hold must not affect later steps."""
+    applies = step.policy.applies(step.action)
+    if applies is None:
+        return step.action
 
+    def replace(fixed: Tensor, values: Tensor, flags: Tensor) -> Tensor:
+        return torch.where(flags, values, fixed.to(values))
 
-def take_step(
-    part: Part,
-    params: Tensor,
-    legal: LegalPaths,
-    earlier: dict[Hashable, Step],
-    live: Tensor | None,
-    choice: Action | None = None,
-    greedy: bool = False,
-) -> Step:
-    """Masks a part's scores after the earlier steps, and follows a choice or makes one.
-
-    Args:
-        part: The part whose turn it is.
-        params: Its scores.
-        legal: The whole head's mask.
-        earlier: The steps so far.
-        live: The rows that count, or None for all.
-        choice: The choice to follow. By default one is drawn.
-        greedy: Whether to take the mode instead of drawing.
-    """
-    applies = where_part_applies(part, earlier)
-    is_reached = live
-    if applies is not None:
-        live = in_both(applies, live)
-        if choice is not None:
-            choice = choose(applies, choice, part.spec.example)
-
-    chosen = choices_of(earlier)
-    mask = legal.step_mask(part.key, chosen, params)
-    mask = _forced(mask, part, params, legal, live)
-    try:
-        _check_for_the_head(mask, part, params, live)
-        logits = live_logits(part.head, params, mask, live, choice, greedy)
-    except NoLegalAction as error:
-        _name_dead_end(error, chosen, batch_dims=params.dim() - 1)
-        raise
-    if part.head.follows_paths and choice is not None and is_reached is not None:
-        # Padding holds another path. After an illegal choice, the action must still have a log-probability: -inf.
-        unmasked = live_logits(part.head, torch.zeros_like(params), None, None, choice)
-        logits = torch.where(is_reached.unsqueeze(-1), logits, unmasked)
-
-    policy = as_policy(part.head.distribution(logits))
-    if choice is not None:
-        return Step(logits, policy, choice, applies, policy.log_prob(choice))
-    choice = map_tensors(Tensor.detach, policy.mode if greedy else policy.sample())
-    if applies is not None:
-        choice = choose(applies, choice, part.spec.example)
-    return Step(logits, policy, choice, applies)
+    return map_tensors(replace, part.spec.example, step.action, applies)
 
 
 def _forced(mask: ParsedMask, part: Part, params: Tensor, legal: LegalPaths, live: Tensor | None) -> ParsedMask:

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
 
-from actiondist._nested import map_tensors, parts_in
-from actiondist.masks._flags import shape_of
-from actiondist.masks._legal_indices import LegalIndices
+from actiondist._nested import map_tensors
 from actiondist.masks._parsed import has_parts
 
 if TYPE_CHECKING:
@@ -73,14 +71,21 @@ def only_in_rows(mask: ParsedMask, live: Tensor) -> ParsedMask:
 
 def live_rows(mask: ParsedMask) -> Tensor | None:
     """The rows that `only_in_rows` has noted in the mask, or None."""
-    noted: list[Tensor | None] = []
+    functions = functions_in(mask)
+    if not functions:
+        return None
+    return functions[0].live
+
+
+def functions_in(mask: ParsedMask) -> list[PendingMask]:
+    found: list[PendingMask] = []
 
     def collect(pending: PendingMask) -> PendingMask:
-        noted.append(pending.live)
+        found.append(pending)
         return pending
 
     _map_functions(collect, mask)
-    return noted[0] if noted else None
+    return found
 
 
 def _map_functions(change: Callable[[PendingMask], PendingMask], mask: ParsedMask) -> ParsedMask:
@@ -91,31 +96,3 @@ def _map_functions(change: Callable[[PendingMask], PendingMask], mask: ParsedMas
     if isinstance(mask, Mapping) and has_parts(mask):
         return {key: _map_functions(change, part) for key, part in mask.items()}
     return mask
-
-
-def prefer_parsed(mask: Mask, for_one_sample: Mask, parsed: ParsedMask) -> Mask:
-    """Takes from `parsed` each array of a function's result that is the same for all samples.
-
-    Such an array lacks the sample dimensions, and could be misread: a column of limits `(B, 1)` also fits a batch
-    `(B, B)` as one limit per sample. It has only one meaning for the batch that the function was written for.
-
-    Args:
-        mask: The function's result for all samples.
-        for_one_sample: Its result for the first sample alone.
-        parsed: That, as the head reads it, with the sample dimensions put in front.
-    """
-    if mask is None or is_function(mask) or isinstance(mask, LegalIndices):
-        return mask
-    if not isinstance(mask, (Mapping, tuple)):
-        is_same_for_all = shape_of(mask) == shape_of(for_one_sample)
-        return parsed if is_same_for_all else mask
-
-    parts = parts_in(mask)
-    parts_for_one = parts_in(for_one_sample)
-    parsed_parts = parts_in(parsed)
-    for key in parts:
-        if key in parts_for_one and key in parsed_parts:
-            parts[key] = prefer_parsed(parts[key], parts_for_one[key], parsed_parts[key])
-    if isinstance(mask, tuple):
-        return tuple(parts.values())
-    return parts

@@ -18,6 +18,7 @@ from actiondist import (
 )
 from actiondist.testing import check_head
 from tests.laws.checks import assert_close, assert_values
+from tests.laws.user_heads import Minimal
 
 each_container = pytest.mark.parametrize("container", [CompositeHead, AutoregressiveHead])
 
@@ -132,3 +133,44 @@ def test_one_condition_forces_a_batch_of_entity_masks():
 
 def test_check_head_takes_a_batch_of_entity_masks():
     check_head(PerEntityHead(CategoricalHead(3), 2), ENTITY_MASKS)
+
+
+def switched_pair(container):
+    return container({"a": CategoricalHead(2), "b": CategoricalHead(3)}, only_if={"b": ("a", 1)})
+
+
+@pytest.mark.parametrize(
+    ("part", "mask", "holding"),
+    [
+        (switched_pair(CompositeHead), None, lambda b: {"a": 0, "b": b}),
+        (switched_pair(AutoregressiveHead), None, lambda b: {"a": 0, "b": b}),
+        (CompositeHead({"b": CategoricalHead(3)}, optional=["b"]), {"b": [0, 0, 0]}, lambda b: {"b": b}),
+        (PerEntityHead(CategoricalHead(3), 2), [[1, 1, 1], [0, 0, 0]], lambda b: [1, b]),
+        (PerEntityHead(switched_pair(CompositeHead), 2), None, lambda b: {"a": [1, 0], "b": [2, b]}),
+    ],
+    ids=["only_if", "autoregressive", "optional", "idle", "entity's only_if"],
+)
+def test_a_nested_placeholder_has_no_effect_on_later_parts(part, mask, holding):
+    policy = AutoregressiveHead({"x": part, "last": CategoricalHead(2)}, 4)(torch.randn(4), {"x": mask})
+    log_probs = [policy.log_prob({"x": holding(b), "last": 0}).item() for b in (0, 1, 2, 99)]
+    assert log_probs == [log_probs[0]] * 4
+    assert log_probs[0] > -math.inf
+
+
+def test_the_mask_of_a_nested_part_that_does_not_apply_has_no_effect_on_later_samples():
+    head = AutoregressiveHead({"x": switched_pair(CompositeHead), "last": GaussianHead(1)}, 4)
+    modes = [head(torch.zeros(4), {"x": {"a": [1, 0], "b": flags}}).mode["last"].item() for flags in torch.eye(3)]
+    assert modes == [modes[0]] * 3
+
+
+def test_continuous_entities_take_a_flat_mask():
+    policy = PerEntityHead(GaussianHead(2), 3)(torch.zeros(3, 12), [[1, 0, 0], [1, 1, 0], [1, 1, 1]])
+    assert_values(policy.entropy() / math.log(2 * math.pi * math.e), [1, 2, 3])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_check_head_accepts_a_deep_part_that_cannot_be_forced(seed):
+    torch.manual_seed(seed)
+    inner = AutoregressiveHead({"a": CategoricalHead(2), "x": Minimal(3)}, 4)
+    head = AutoregressiveHead({"k": CategoricalHead(3), "y": inner}, 4, only_if={"y": ("k", 1)})
+    assert check_head(head) is None

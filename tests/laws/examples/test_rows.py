@@ -2,9 +2,20 @@
 
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
-from actiondist import AutoregressiveHead, BoundedHead, BudgetHead, CategoricalHead, SubsetHead
-from tests.laws.checks import right_or_told
+from actiondist import (
+    AutoregressiveHead,
+    BoundedHead,
+    BudgetHead,
+    CategoricalHead,
+    JointHead,
+    MultiCategoricalHead,
+    PerEntityHead,
+    SubsetHead,
+)
+from actiondist_gym import Decoder
+from tests.laws.checks import assert_close, right_or_told
 
 ROWS = 30
 
@@ -45,3 +56,44 @@ def allows_separate_backward_passes(rows, mask):
 def test_separate_backward_passes_do_the_same_at_every_size(mask):
     outcomes = {rows: allows_separate_backward_passes(rows, mask) for rows in (2, 227, 228, 2048)}
     assert len(set(outcomes.values())) == 1, outcomes
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_a_mask_function_that_is_written_for_one_batch_dimension(rows):
+    """With 3 rows, its mask for a batch of samples would have the right shape and the wrong values."""
+    stock = torch.tensor([[1, 2, 3]] * rows)
+    policy = AutoregressiveHead([3, 3], 4)(torch.zeros(rows, 4), (None, lambda chosen: stock > chosen[0][:, None]))
+    actions = policy.sample((50, 3))
+    assert (actions[..., 1] >= actions[..., 0]).all()
+    assert_close(policy.log_prob(actions)[7, 1], policy.log_prob(actions[7, 1]), 1e-6)
+
+
+def test_a_mask_function_may_return_a_function_under_a_sample_shape():
+    head = AutoregressiveHead({"a": CategoricalHead(3), "rest": AutoregressiveHead([3, 3], 4)}, 4)
+
+    def for_rest(outer):
+        return None, lambda inner: torch.arange(3) == ((outer["a"] + inner[0]) % 3)[..., None]
+
+    action = head(torch.zeros(3, 4), {"rest": for_rest}).sample((3,))
+    assert torch.equal(action["rest"][..., 1], (action["a"] + action["rest"][..., 0]) % 3)
+
+
+@pytest.mark.parametrize("rows", [(), (2,), (3,)])
+@pytest.mark.parametrize(
+    "part",
+    [PerEntityHead(CategoricalHead(3), 3), JointHead([3, 3]), MultiCategoricalHead([3] * 3)],
+    ids=["entities", "joint", "axes"],
+)
+def test_a_table_of_grids_is_not_taken_for_a_batch_of_tables(part, rows):
+    head = AutoregressiveHead({"k": CategoricalHead(3), "x": part}, 4, given={"x": "k"})
+    with pytest.raises(ValueError, match="In part 'x'.*Flatten a grid"):
+        head(torch.zeros(*rows, 4), {"x": torch.ones(3, 3, 3)})
+    assert head(torch.zeros(*rows, 4), {"x": torch.ones(3, 9)}).batch_shape == rows
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (2, 2), (3,)])
+def test_live_must_be_shaped_like_the_batch(shape):
+    decoder = Decoder(Dict(x=Box(0, 1), action_mask=MultiBinary(3)), Discrete(3))
+    obs = {"x": torch.zeros(2, 3, 1), "action_mask": torch.ones(2, 3, 3)}
+    with pytest.raises(ValueError, match=r"live must have the network's batch shape, \(2, 3\)"):
+        decoder(torch.zeros(2, 3, 3), obs, live=torch.ones(shape, dtype=torch.bool))
