@@ -46,7 +46,7 @@ def flags(nvec: list[int], legal: float = 0.5) -> Callable[[int], Mask]:
 
 
 def indices(rows: int) -> LegalIndices:
-    return LegalIndices(torch.rand(rows, 4672).topk(32).indices)
+    return LegalIndices(torch.rand(rows, 362).topk(32).indices)
 
 
 def no_mask(rows: int) -> None:
@@ -55,6 +55,7 @@ def no_mask(rows: int) -> None:
 
 def cases() -> list[Case]:
     chess = CategoricalHead(4672)
+    go = CategoricalHead(362)
     humanoid = MultiCategoricalHead([11] * 17)
     ordinal = MultiCategoricalHead([11] * 17, transforms=[Ordinal()])
     additive = JointHead([12, 12], factorization="additive")
@@ -66,10 +67,9 @@ def cases() -> list[Case]:
         Case(_tuning, "range_check_by_gather", "`[144]`", CategoricalHead(144), flags([144]), False, 1),
         Case(_tuning, "inverse_cdf", "`[4672]`, half legal", chess, flags([4672]), False, 64),
         Case(_tuning, "closed_form_entropy", "`[4672]`, half legal", chess, flags([4672]), True, 256),
-        Case(_tuning, "numpy_index_check", "32 of 4,672, as indices", chess, indices, False, 1),
+        Case(_tuning, "numpy_index_check", "32 of 362, as indices", go, indices, False, 1),
         Case(_tuning, "ordinal_without_bans", "`[11] * 17`, ordinal", ordinal, no_mask, False, 64),
         Case(_tuning, "narrow_additive", "`[12, 12]` additive", additive, flags([144]), True, 256),
-        Case(_tuning, "additive_by_matmul", "`[12, 12]` additive", additive, flags([144]), True, 256),
         Case(_tuning, "numpy_sequential", "`[12, 12]` sequential", sequential, flags([144]), True, 256),
         Case(_engines, "suits_single_row", "a budget of 20 over 8", BudgetHead([21] * 8, 20), no_mask, False, 1),
         Case(_engines, "tree_is_faster", "20 of 1,000", SubsetHead(1000, 20), no_mask, True, 256),

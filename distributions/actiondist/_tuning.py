@@ -41,7 +41,6 @@ MIN_ROW_TO_LIST_LEGAL = 512
 
 MAX_LEGAL_SHARE = 1 / 6  # of any row whose legal actions are listed, and half that on average
 MAX_MODERATE_SUM = 64.0  # a sum of scores up to here is as exact in float32 as a logit, and `exp` of it is safe
-MAX_MATRIX = 2**16  # elements
 
 
 def is_cpu(tensor: Tensor) -> bool:
@@ -109,11 +108,6 @@ def narrow_additive(scores: Tensor, sizes: Sizes) -> bool:
     return _are_moderate(scores, sizes)
 
 
-def additive_by_matmul(sizes: Sizes) -> bool:
-    """Within `narrow_additive`, add them by one product with a matrix of zeros and ones."""
-    return sum(sizes) * math.prod(sizes) <= MAX_MATRIX and not _matmul_may_round()
-
-
 def numpy_sequential(scores: Tensor, sizes: Sizes, mask: Tensor) -> bool:
     """Normalise a sequential head's steps in NumPy, as probabilities and not in log space."""
     return is_plain(mask) and mask.shape[:-1] == scores.shape[:-1] and _are_moderate(scores, sizes)
@@ -126,10 +120,3 @@ def _are_moderate(scores: Tensor, sizes: Sizes) -> bool:
     values = scores.detach()
     limit = MAX_MODERATE_SUM / len(sizes)
     return torch.equal(values.clamp(-limit, limit), values)
-
-
-def _matmul_may_round() -> bool:
-    try:
-        return torch.is_autocast_enabled("cpu") or torch.get_float32_matmul_precision() != "highest"
-    except RuntimeError:  # the precision has been set for one backend, through `fp32_precision`
-        return True

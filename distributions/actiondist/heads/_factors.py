@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -26,17 +25,8 @@ Array: TypeAlias = NDArray[Any]
 def additive(scores: Tensor, sizes: Sizes) -> Tensor:
     """The sum of a tuple's scores. It may be in float64, where a large score cannot swallow another's differences."""
     if not _tuning.narrow_additive(scores, sizes):
-        return over_tuples(scores.to(widest_float(scores)), sizes, torch.add)
-    if _tuning.additive_by_matmul(sizes):
-        return scores @ _membership(sizes, scores.dtype)
+        scores = scores.to(widest_float(scores))
     return over_tuples(scores, sizes, torch.add)
-
-
-@functools.lru_cache(maxsize=64)
-@torch.inference_mode(False)
-def _membership(sizes: Sizes, dtype: torch.dtype) -> Tensor:
-    """A matrix `(sum(sizes), prod(sizes))` that is 1 where a tuple has a value."""
-    return over_tuples(torch.eye(sum(sizes), dtype=dtype, device="cpu"), sizes, torch.add)
 
 
 def sequential(scores: Tensor, sizes: Sizes, mask: Tensor | None) -> Tensor:
