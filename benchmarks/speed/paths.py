@@ -65,7 +65,7 @@ def cases() -> list[Case]:
         Case(_tuning, "choices_first", "`[11] * 17`", humanoid, flags([11] * 17), True, 256),
         Case(_tuning, "sparse_flags", "`[4672]`, 1% legal", chess, flags([4672], 0.01), False, 64),
         Case(_tuning, "range_check_by_gather", "`[144]`", CategoricalHead(144), flags([144]), False, 1),
-        Case(_tuning, "inverse_cdf", "`[4672]`, half legal", chess, flags([4672]), False, 64),
+        Case(_tuning, "cpu_sampling", "`[4672]`, half legal", chess, flags([4672]), False, 64),
         Case(_tuning, "closed_form_entropy", "`[4672]`, half legal", chess, flags([4672]), True, 256),
         Case(_tuning, "numpy_index_check", "32 of 362, as indices", go, indices, False, 1),
         Case(_tuning, "ordinal_without_bans", "`[11] * 17`, ordinal", ordinal, no_mask, False, 64),

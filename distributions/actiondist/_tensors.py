@@ -26,6 +26,8 @@ from actiondist._types import OnEmpty, Sizes
 # Not torch.compiler.is_compiling, which is also true while another thread compiles or exports.
 _in_dynamo = torch.compiler.is_dynamo_compiling
 
+_FULL_FLOATS = (torch.float32, torch.float64)
+
 
 def _is_traced(tensor: Tensor) -> bool:
     """Whether operations on this tensor are being recorded, or run without values."""
@@ -39,7 +41,8 @@ def is_jit_traced() -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether operations simply run, so that shortcuts and caches are safe: no tracing and no `torch.func`."""
-    return not (_is_traced(tensor) or in_func_transform())
+    # `_is_traced` is written out, because every step asks this several times.
+    return not (_in_dynamo() or in_fake_mode() or in_jit_trace() or tensor.is_meta or in_func_transform())
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -105,7 +108,7 @@ def _copy_of(array: NDArray[Any]) -> NDArray[Any]:
 
 def as_scores(scores: object, width: int | None = None, name: str = "logits") -> Tensor:
     """A float32 or float64 tensor `(..., width)`. Without `width`, its last dimension may have any size but 0."""
-    tensor = as_tensor(scores)
+    tensor = scores if isinstance(scores, Tensor) else as_tensor(scores)
     shape = tensor.shape
     if not shape:
         fits = False
@@ -118,7 +121,7 @@ def as_scores(scores: object, width: int | None = None, name: str = "logits") ->
             f"{name} must have shape (..., {width or 'n >= 1'}), but the shape is {tuple(shape)}. "
             "A network's output must be head.param_size wide."
         )
-    if tensor.dtype in (torch.float32, torch.float64):
+    if tensor.dtype in _FULL_FLOATS:
         return tensor
     return tensor.float()
 

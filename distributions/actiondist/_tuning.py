@@ -19,9 +19,6 @@ On other devices, the cost at any size is the number of operations and of waits 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -33,6 +30,7 @@ from actiondist._types import Sizes
 MIN_TO_ADD_MASK = 2048
 MIN_TO_PUT_CHOICES_FIRST = 512
 MIN_TO_INVERT_CDF = 256
+MIN_TO_READ_FIRST_SLOTS = 1024  # in place of all, when looking for NaN
 MIN_TO_LIST_LEGAL = 32_768
 
 # Numbers of logits in one softmax.
@@ -63,12 +61,12 @@ def additive_mask(scores: Tensor) -> bool:
 
 def choices_first(logits: Tensor) -> bool:
     """Move the choices of a short softmax to the first dimension, so that the loops run over the rows."""
-    return logits.shape[-1] < VECTOR_LANES and logits.numel() > MIN_TO_PUT_CHOICES_FIRST
+    return logits.numel() > MIN_TO_PUT_CHOICES_FIRST and logits.shape[-1] < VECTOR_LANES
 
 
 def sparse_flags(scores: Tensor) -> bool:
     """Try to list the legal actions of long rows, and take the softmax over those alone if they are few."""
-    return scores.shape[-1] >= MIN_ROW_TO_LIST_LEGAL and scores.numel() >= MIN_TO_LIST_LEGAL and is_plain(scores)
+    return scores.numel() >= MIN_TO_LIST_LEGAL and scores.shape[-1] >= MIN_ROW_TO_LIST_LEGAL and is_plain(scores)
 
 
 def range_check_by_gather(actions: Tensor) -> bool:
@@ -79,9 +77,9 @@ def range_check_by_gather(actions: Tensor) -> bool:
 # Using a softmax.
 
 
-def inverse_cdf(logp: Tensor, sample_shape: Sequence[int]) -> bool:
-    """Sample with one random number per softmax, in place of one per slot."""
-    return is_tunable(logp) and logp.numel() * math.prod(sample_shape) > MIN_TO_INVERT_CDF
+def cpu_sampling(logp: Tensor) -> bool:
+    """Sample in place and, above `MIN_TO_INVERT_CDF`, with one random number per softmax and not one per slot."""
+    return is_tunable(logp)
 
 
 def closed_form_entropy(logp: Tensor) -> bool:

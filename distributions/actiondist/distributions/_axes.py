@@ -36,9 +36,13 @@ class AxisSoftmaxes:
         return self.layout.join_axes([block.mode() for block in self.blocks])
 
     def sample(self, sample_shape: Sequence[int]) -> Tensor:
+        if len(self.blocks) == 1:  # then its axes are in their own order
+            return self.blocks[0].sample(sample_shape)
         return self.layout.join_axes([block.sample(sample_shape) for block in self.blocks])
 
     def log_prob(self, choices: Tensor) -> Tensor:
+        if len(self.blocks) == 1:
+            return self.blocks[0].log_prob(choices).sum(-1)
         pairs = zip(self.blocks, self.layout.split_axes(choices), strict=True)
         return _sum_over_axes([block.log_prob(own_choices) for block, own_choices in pairs])
 

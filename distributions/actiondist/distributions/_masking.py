@@ -1,7 +1,7 @@
 """From scores and a mask to final logits, or to a softmax, and the checks on the way.
 
 Faults are rare, so both first compute their result as if there were none, and look at it once. Only if that shows a
-fault does `_checked_logits` run, which names the fault or repairs it.
+fault does `_mask_and_check` run, which names the fault or repairs it.
 """
 
 from __future__ import annotations
@@ -174,9 +174,4 @@ def _mask_on_cpu(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _has_nan_on_cpu(blocks: Sequence[DenseSoftmax]) -> bool:
-    """As `_has_nan`. A fault turns a whole softmax to NaN, so its first slot tells."""
-    for block in blocks:
-        first_slots = block.logp.select(block.dim, 0)
-        if not torch.equal(first_slots, first_slots):
-            return True
-    return False
+    return any(map(DenseSoftmax.has_nan, blocks))

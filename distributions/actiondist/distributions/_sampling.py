@@ -39,6 +39,12 @@ def exponential_race(logp: Tensor, dim: int, sample_shape: Sequence[int]) -> Ten
     return (clocks / logp.exp()).argmax(dim)
 
 
+def race_in_place(logp: Tensor, dim: int) -> Tensor:
+    """One sample of `exponential_race` on a CPU, in as few calls as possible. It cannot be traced or mapped."""
+    clocks = torch.empty_like(logp, dtype=torch.float64).uniform_(_TINY, 1.0).log_()
+    return clocks.div_(logp.exp()).argmax(dim)
+
+
 def inverse_cdf(probs: Tensor, dim: int, sample_shape: Sequence[int]) -> Tensor:
     """Samples the first slot whose cumulative probability exceeds a uniform draw.
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from actiondist import _tuning
 from actiondist._tensors import has_derivative, is_jit_traced, widest_float
-from actiondist.distributions._sampling import exponential_race, inverse_cdf
+from actiondist.distributions._sampling import exponential_race, inverse_cdf, race_in_place
 
 _UNDERFLOW = -1000.0  # exp() of anything lower is 0, in float64 too
 # As tensors, because torch would wrap and convert a Python number anew on each call.
@@ -127,16 +127,27 @@ class DenseSoftmax:
         return self.logp.argmax(self.dim)
 
     def sample(self, sample_shape: Sequence[int]) -> Tensor:
-        logp = self.logp.detach()
-        if _tuning.inverse_cdf(logp, sample_shape):
+        logp = self.logp
+        if logp.requires_grad:
+            logp = logp.detach()
+        if not _tuning.cpu_sampling(logp):
+            return exponential_race(logp, self.dim, sample_shape)
+        if sample_shape or logp.numel() > _tuning.MIN_TO_INVERT_CDF:
             return inverse_cdf(_exp(logp), self.dim, sample_shape)
-        return exponential_race(logp, self.dim, sample_shape)
+        return race_in_place(logp, self.dim)
 
     def log_prob(self, choices: Tensor) -> Tensor:
         if not has_derivative(self.logp):
             return self._gather(choices)
         # The backward pass reads the choices, and by then the caller may have edited theirs.
         return cut_gradient_at_illegal(self._gather(choices.clone()))
+
+    def has_nan(self) -> bool:
+        """Whether any row had NaN, +inf or nothing legal. This reads the values, so it is for a CPU."""
+        values = self.logp
+        if values.numel() > _tuning.MIN_TO_READ_FIRST_SLOTS:  # a fault turns a whole row to NaN
+            values = values.select(self.dim, 0)
+        return not torch.equal(values, values)
 
     def entropy(self) -> Tensor:
         if _tuning.closed_form_entropy(self.logp):
@@ -187,7 +198,8 @@ class _ClosedFormEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logp: Tensor, dim: int) -> Tensor:
-        p_log_p = _threshold(logp, _UNDERFLOW, 0.0).mul_(_exp(logp))
+        finite_logp = _threshold(logp, _UNDERFLOW, 0.0)
+        p_log_p = finite_logp.exp().mul_(finite_logp)  # an illegal slot gives exp(0) * 0
         ctx.save_for_backward(logp, p_log_p)
         ctx.dim = dim
         return p_log_p.sum(dim).neg_()
