@@ -70,7 +70,7 @@ def sparse_flags(scores: Tensor) -> bool:
 
 
 def range_check_by_gather(actions: Tensor) -> bool:
-    """Leave the check of the actions' range to `gather`, which raises on a CPU at no extra cost."""
+    """Look the actions up first, and check their range only if that raises or finds a padded slot."""
     return actions.dtype == torch.long and is_cpu(actions)
 
 

@@ -112,10 +112,9 @@ class DiscreteDistribution(ActionDistribution):
                 return self.expand(batch).log_prob(actions)
 
         if self._is_indexed_by_actions() and _tuning.range_check_by_gather(actions):
-            try:  # on a CPU `gather` checks its indices, which spares a pass over the actions
-                return self._softmax.log_prob(self._to_choices(actions))
-            except RuntimeError:
-                pass  # the check below says which action is out of range
+            log_prob = self._log_prob_if_in_range(actions)
+            if log_prob is not None:
+                return log_prob
         self._check_range(actions)
         return self._softmax.log_prob(self._to_choices(actions.long()))
 
@@ -177,8 +176,8 @@ class DiscreteDistribution(ActionDistribution):
         return actions
 
     def _is_indexed_by_actions(self) -> bool:
-        """Whether an action out of range is always an index out of bounds for the softmax."""
-        return self._softmax.is_rectangular
+        """Whether an action out of range is always a choice out of range for the softmax."""
+        return True
 
     def _marginal_logits(self, axis: int) -> Tensor:
         return self.logits.narrow(-1, sum(self.nvec[:axis]), self.nvec[axis])
@@ -206,6 +205,19 @@ class DiscreteDistribution(ActionDistribution):
             raise ValueError(f"Actions of shape {tuple(actions.shape)} do not fit the shape {tuple(expected)}.")
         start = len(shape) - len(expected)
         return actions.expand(shape), shape[start : start + len(self._batch_shape)]
+
+    def _log_prob_if_in_range(self, actions: Tensor) -> Tensor | None:
+        """The log-probability with no pass over the actions, or None if one of them may be out of range."""
+        try:
+            log_prob = self._softmax.log_prob(self._to_choices(actions))
+        except RuntimeError:  # on a CPU, `gather` checks its indices
+            return None
+        if self._softmax.is_rectangular or not can_check(actions):
+            return log_prob
+        # In a padded or sparse softmax, a choice out of range has -inf, as an illegal one has.
+        if log_prob.detach().sum().item() == -math.inf:
+            return None
+        return log_prob
 
     def _check_range(self, actions: Tensor) -> None:
         if not self._validate_args or not can_check(actions) or is_known_sample(actions, self.nvec):

@@ -76,18 +76,14 @@ class Layout:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """From `(..., sum(sizes))` to the blocks. They may be views."""
-        if len(self.groups) == 1 and not self.padded:
-            return [torch.unflatten(flat, -1, self._shapes[0])]
+        if len(self.groups) == 1:
+            piece = _take(flat, self._stretches[0].order)
+            return [_as_block(piece, self._shapes[0], self._paddings[0])]
         pieces: list[Tensor] = []
         for values, stretch in zip(_split(flat, self._stretch_widths), self._stretches, strict=True):
             pieces += _split(_take(values, stretch.order), stretch.block_widths)
-        blocks = []
-        for piece, shape, padding in zip(pieces, self._shapes, self._paddings, strict=True):
-            block = torch.unflatten(piece, -1, shape)
-            if padding is not None:
-                block = block + padding
-            blocks.append(block)
-        return blocks
+        blocks = zip(pieces, self._shapes, self._paddings, strict=True)
+        return [_as_block(piece, shape, padding) for piece, shape, padding in blocks]
 
     def join(self, blocks: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`."""
@@ -146,10 +142,17 @@ def _padding(sizes: list[int], device: torch.device) -> Tensor | None:
     return torch.tensor(rows, dtype=torch.float32, device=device)
 
 
+def _as_block(piece: Tensor, shape: tuple[int, int], padding: Tensor | None) -> Tensor:
+    block = torch.unflatten(piece, -1, shape)
+    if padding is None:
+        return block
+    return block + padding
+
+
 def _take(tensor: Tensor, index: Tensor | None) -> Tensor:
     if index is None:
         return tensor
-    return tensor.gather(-1, index.expand(*tensor.shape[:-1], -1))
+    return tensor.gather(-1, index.expand((*tensor.shape[:-1], -1)))
 
 
 def _split(tensor: Tensor, widths: list[int]) -> Sequence[Tensor]:
