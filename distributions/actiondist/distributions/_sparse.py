@@ -31,7 +31,7 @@ class SparseSoftmax:
     def __init__(self, scores: Tensor, slots: Tensor) -> None:
         self.slots = slots
         self._num_slots = scores.shape[-1]
-        index = slots.relu()  # padding reads slot 0
+        index = slots.clamp_min(0)  # padding reads slot 0
         logits = torch.where(slots == index, _pick(scores, index), constant(-math.inf, scores, scores.dtype))
         # Its choices are places in `slots`.
         self._listed = DenseSoftmax(logits)
