@@ -1,4 +1,6 @@
 import atexit
+import gc
+import inspect
 import os
 import shutil
 import tempfile
@@ -24,9 +26,15 @@ os.environ.update(
 torch.set_num_threads(1)  # pytest-xdist already has a process per core
 
 
-def pytest_collection_modifyitems(items):
-    """The offline tests are the slowest and share their data, so one process starts on them at once."""
-    items.sort(key=lambda item: item.path.name != "test_offline.py")
+def pytest_collection_finish():
+    """Removes two costs that grow with the thousands of modules that the tests import."""
+    gc.freeze()  # so that the garbage collector does not walk them again and again
+
+    # Every RLlib connector calls `inspect.stack()`. For each frame that has no file, such as those that start a
+    # pytest-xdist worker, that searches all modules, unless it has been told which one the frame belongs to.
+    for frame in inspect.stack(context=0):
+        if not os.path.exists(frame.filename):
+            inspect.modulesbyfile[frame.filename] = "__main__"
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import pytest
 
 from actiondist.distributions._distribution import ActionDistribution
 from benchmarks.speed import report
+from tests.marks import slow_except
 
 ROOT = Path(__file__).parent.parent
 BLOCKS = {
@@ -20,8 +21,11 @@ BLOCKS = {
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
 
+# A page that uses RLlib starts it in a new process, and trains. So `make test` runs two, and tox the others.
+WITHOUT_RLLIB = [page for page, blocks in BLOCKS.items() if "actiondist_rllib" not in "".join(blocks)]
 
-@pytest.mark.parametrize("page", BLOCKS)
+
+@pytest.mark.parametrize("page", slow_except(BLOCKS, "README.md", "docs/rllib.md", *WITHOUT_RLLIB))
 def test_page(page, tmp_path):
     """The blocks of a page run in order, as one program."""
     (tmp_path / "page.py").write_text("\n".join(BLOCKS[page]))

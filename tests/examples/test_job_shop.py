@@ -102,14 +102,8 @@ def test_the_feasibility_check(schedule, message):
         verified_makespan(Shop(2, JOBS), [Task(*task) for task in schedule])
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        [],
-        pytest.param(["--stack", "old", "--env-runners", "1"], marks=pytest.mark.slow),
-        pytest.param(["--algorithm", "dqn"], marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--stack", "old", "--env-runners", "1"], ["--algorithm", "dqn"]])
 def test_the_command(tmp_path, flags):
     (tmp_path / "shop.txt").write_text(TRAP)
     steps = "4000" if "dqn" in flags else "8000"

@@ -7,6 +7,7 @@ from torch import nn
 
 from actiondist import AutoregressiveHead, CategoricalHead, PerEntityHead, RankingHead, SubsetHead
 from tests.core.oracle import CASES
+from tests.marks import slow_except
 
 DEPLOYED = [
     "categorical",
@@ -42,7 +43,7 @@ def assert_same_legal_actions(case, model, deployed):
         assert all(case.as_tuple(a) in case.legal(m.numpy()) for a, m in zip(actions, mask, strict=True))
 
 
-@pytest.mark.parametrize("name", DEPLOYED)
+@pytest.mark.parametrize("name", slow_except(DEPLOYED, "multi-ragged", "joint-sequential"))
 def test_export_and_onnx(name, tmp_path):
     case = CASES[name]
     model = Greedy(case.make()).eval()
@@ -60,7 +61,11 @@ def test_export_and_onnx(name, tmp_path):
 # Inductor takes a C++ compiler and most of a minute, so only the case that uses the most goes through it.
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*[(name, "aot_eager") for name in DEPLOYED], pytest.param("multi-ordinal", "inductor", marks=pytest.mark.slow)],
+    [
+        ("multi-ordinal", "aot_eager"),
+        pytest.param("multi-ordinal", "inductor", marks=pytest.mark.slow),
+        *[pytest.param(name, "aot_eager", marks=pytest.mark.slow) for name in DEPLOYED if name != "multi-ordinal"],
+    ],
 )
 def test_compile(name, backend):
     torch.compiler.reset()
@@ -95,7 +100,7 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", slow_except(LARGE, "tables", "ranking"))
 def test_heads_for_large_actions_export(name, tmp_path):
     model, mask = LARGE[name][0]().eval(), LARGE[name][1]
     program = torch.export.export(model, (torch.randn(5, 4), mask(5)), dynamic_shapes=DYNAMIC)

@@ -103,6 +103,7 @@ from stable_baselines3 import PPO
 obs, expected = torch.load("expected")
 policies = [PPO.load("model").policy]
 from actiondist_sb3 import policy_for
+from tests.marks import slow_except
 for policy in [*policies, policy_for().load("policy")]:
     print(torch.equal(policy.get_distribution(obs).distribution.logits, expected))
 """
@@ -232,7 +233,7 @@ def test_a_second_choice_that_depends_on_the_first(head):
     assert score > 0.85 if head else score < 0.4
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", slow_except(TASKS, "grid", "bounded"))
 def test_heads_for_actions_too_many_to_list(name, tmp_path):
     make, options, goal = TASKS[name]
     model = model_for(make_vec_env(make, 4, seed=0), **options()).learn(2000)

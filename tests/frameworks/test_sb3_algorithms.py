@@ -27,7 +27,7 @@ def pairs(**options):
 @pytest.mark.parametrize(
     ("policy", "options"),
     [
-        ("MultiInputPolicy", {}),
+        pytest.param("MultiInputPolicy", {}, marks=pytest.mark.slow),
         ("MultiInputPolicy", {"mask": "axes", "start": (1, -2)}),
         (policy_for(mask_key="legal", force=Force(8, in_danger)), {"discrete": True, "key": "legal", "danger": True}),
     ],

@@ -33,6 +33,7 @@ for folder in sorted(Path(sys.argv[1]).iterdir()):
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_restores_the_same_logits(build, tmp_path):
     scale = 3.0
     edits = {"logits_fn": lambda scores, obs: scores * scale, "force": FORCE}

@@ -42,6 +42,7 @@ def test_a_continuous_action_is_forced():
     assert torch.equal(policy.logp(action) == 0, obs["high"][:, 0] > 17.5)
 
 
+@pytest.mark.slow
 def test_a_second_choice_that_depends_on_the_first(build):
     config = quick(env=Echo).reporting(metrics_num_episodes_for_smoothing=256)
     assert learns(build(configure(config.copy(), head=AutoregressiveHead([4, 4], 16))), goal=0.9, iterations=8)

@@ -69,6 +69,7 @@ def test_an_autoregressive_head_learns(build, record):
     assert built.evaluate()["env_runners"]["episode_return_mean"] > 7
 
 
+@pytest.mark.slow
 def test_an_illegal_action_in_the_data(build, record):
     def ban_first_row(obs):
         return (torch.arange(3) > 0)[:, None].expand(len(obs["features"]), *Pairs().shape)

@@ -148,6 +148,7 @@ from pathlib import Path
 import ray
 from actiondist_rllib import load_policy
 from tests.rllib.test_serving import assert_serves
+from tests.marks import slow_except
 
 for folder in sorted(Path(sys.argv[1]).iterdir()):
     assert_serves(load_policy(folder), *pickle.loads((folder / "played.pkl").read_bytes()), folder)
@@ -208,18 +209,20 @@ def play_and_save(name, build, folder):
 
 
 FRESH = [name for name in ("ppo", "dqn", "lstm") if name in CASES]
+OTHERS = [name for name in CASES if name not in FRESH]
 
 
-def test_a_new_process_gives_the_greedy_action(build, tmp_path):
-    for name in FRESH:
+@pytest.mark.parametrize("names", slow_except([FRESH[:1], FRESH[1:]], FRESH[:1]), ids=", ".join)
+def test_a_new_process_gives_the_greedy_action(build, tmp_path, names):
+    for name in names:
         played = play_and_save(name, build, tmp_path / name)
         (tmp_path / name / "played.pkl").write_bytes(pickle.dumps(played))
     result = subprocess.run([sys.executable, "-c", SERVE, tmp_path], capture_output=True, text=True)
-    assert result.stdout.count("served") == len(FRESH), result.stderr[-3000:]
+    assert result.stdout.count("served") == len(names), result.stderr[-3000:]
     assert result.returncode == 0
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in FRESH])
+@pytest.mark.parametrize("name", slow_except(OTHERS, "filtered-frames", "old", "path"))
 def test_other_policies(name, build, tmp_path):
     played = play_and_save(name, build, tmp_path)
     assert_serves(load_policy(tmp_path), *played, tmp_path)

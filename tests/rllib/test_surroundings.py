@@ -153,7 +153,7 @@ def test_remote_workers_on_the_old_stack(build):
     assert algorithm.evaluate()["env_runners"]["episode_return_mean"] == 8
 
 
-@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_tune(stack, tmp_path, local_ray):
     config = configure(quick("PPO", stack, danger=True), force=FORCE).training(lr=tune.grid_search([1e-2]))
     run = tune.RunConfig(storage_path=str(tmp_path), stop={"training_iteration": 12}, verbose=0)
