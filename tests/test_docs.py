@@ -21,11 +21,11 @@ BLOCKS = {
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
 
-# A page that uses RLlib starts it in a new process, and trains. So `make test` runs two, and tox the others.
+# A page that uses RLlib starts it in a new process, and trains. Of those, `make test` runs only the README.
 WITHOUT_RLLIB = [page for page, blocks in BLOCKS.items() if "actiondist_rllib" not in "".join(blocks)]
 
 
-@pytest.mark.parametrize("page", slow_except(BLOCKS, "README.md", "docs/rllib.md", *WITHOUT_RLLIB))
+@pytest.mark.parametrize("page", slow_except(BLOCKS, "README.md", *WITHOUT_RLLIB))
 def test_page(page, tmp_path):
     """The blocks of a page run in order, as one program."""
     (tmp_path / "page.py").write_text("\n".join(BLOCKS[page]))

@@ -19,6 +19,7 @@ from actiondist_gym import CheckMask, FlattenActions, Force, MaskInObservation
 from actiondist_sb3 import VecMaskInObservation, policy_for
 from tests import heads
 from tests.envs import FORCED, More, Pairs, Scripted, in_danger
+from tests.marks import slow_except
 from tests.tasks import TASKS, Echo
 
 
@@ -103,7 +104,6 @@ from stable_baselines3 import PPO
 obs, expected = torch.load("expected")
 policies = [PPO.load("model").policy]
 from actiondist_sb3 import policy_for
-from tests.marks import slow_except
 for policy in [*policies, policy_for().load("policy")]:
     print(torch.equal(policy.get_distribution(obs).distribution.logits, expected))
 """

@@ -20,6 +20,7 @@ from actiondist import Ordinal
 from actiondist_rllib import configure, load_policy
 from actiondist_rllib._compat import HAS_DISCRETE_SAC, REPLAYS_NESTED_OBSERVATIONS
 from tests.envs import Mixed, Pairs
+from tests.marks import slow_except
 from tests.rllib.helpers import FORCE, quick
 from tests.rllib.test_own_networks import ByKeys, with_module
 from tests.tasks import TASKS
@@ -148,7 +149,6 @@ from pathlib import Path
 import ray
 from actiondist_rllib import load_policy
 from tests.rllib.test_serving import assert_serves
-from tests.marks import slow_except
 
 for folder in sorted(Path(sys.argv[1]).iterdir()):
     assert_serves(load_policy(folder), *pickle.loads((folder / "played.pkl").read_bytes()), folder)

@@ -103,6 +103,7 @@ def test_a_scripted_opponent_reads_the_mask_itself(build, trains):
     assert trains(build(configure(config, force={"pairs": FORCE})), goal=7.0)
 
 
+@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.slow)])
 def test_tictactoe(build, stack):
     config = one_policy_each(quick("PPO", stack, StrictTicTacToe), ["player_1", "player_2"])
     algorithm, StrictTicTacToe.games = build(configure(config.env_runners(num_envs_per_env_runner=1))), 0
@@ -111,7 +112,9 @@ def test_tictactoe(build, stack):
     assert StrictTicTacToe.games > 100
 
 
-@pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("DQN", "new")])
+@pytest.mark.parametrize(
+    ("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), pytest.param("DQN", "new", marks=pytest.mark.slow)]
+)
 def test_taxi_by_a_registered_name(build, algorithm, stack):
     tune.register_env("taxi", lambda config: CheckMask(MaskInObservation(taxi())))
     built = build(configure(quick(algorithm, stack, "taxi")))
