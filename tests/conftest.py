@@ -53,14 +53,14 @@ def local_ray():
 
 
 @pytest.fixture
-def build(request):
-    """Builds RLlib algorithms, and stops them after the test. Most run in this process, and need no Ray cluster."""
+def build(local_ray):
+    """Builds RLlib algorithms, and stops them after the test.
+
+    Ray starts before the test does, because a new cluster has lost the names that were registered with an earlier one.
+    """
     built = []
 
     def build(config):
-        is_remote = config.num_env_runners or config.num_learners or config.evaluation_num_env_runners
-        if is_remote or config.is_offline or config.output or hasattr(config, "vtrace"):
-            request.getfixturevalue("local_ray")
         built.append(config.build_algo())
         return built[-1]
 
