@@ -14,7 +14,6 @@ from actiondist import (
     BudgetHead,
     CategoricalHead,
     CompositeHead,
-    Head,
     JointHead,
     MultiCategoricalHead,
     NoLegalAction,
@@ -23,47 +22,7 @@ from actiondist import (
 )
 from actiondist_gym import CheckMask, ForceActions, MaskInObservation, SkipForcedSteps
 from tests.envs import Scripted
-
-
-class Forwarding(Head):
-    """A user's head that hands every public member to another."""
-
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-        self.param_size = inner.param_size
-        self.follows_paths = inner.follows_paths
-
-    @property
-    def spec(self):
-        return self.inner.spec
-
-    def forward(self, params, mask=None):
-        return self.inner(params, mask)
-
-    def logits(self, params, mask=None):
-        return self.inner.logits(params, mask)
-
-    def distribution(self, logits):
-        return self.inner.distribution(logits)
-
-    def force(self, mask, action, where):
-        return self.inner.force(mask, action, where)
-
-    def read_mask(self, mask, params):
-        return self.inner.read_mask(mask, params)
-
-    def declare_mask(self, example):
-        self.inner.declare_mask(example)
-
-    def is_empty(self, params, mask=None):
-        return self.inner.is_empty(params, mask)
-
-    def is_idle(self, params, mask=None):
-        return self.inner.is_idle(params, mask)
-
-    def padding_logits(self, like):
-        return self.inner.padding_logits(like)
+from tests.laws.user_heads import Forwarder
 
 
 def conditional():
@@ -133,7 +92,7 @@ def outcome(wrap, head, space, mask, action):
 
 def same_outcome(wrap, build, *step):
     built_in = outcome(wrap, build(), *step)
-    np.testing.assert_equal(outcome(wrap, Forwarding(build()), *step), built_in)
+    np.testing.assert_equal(outcome(wrap, Forwarder(build()), *step), built_in)
     return built_in
 
 
@@ -173,7 +132,7 @@ def test_force_actions(name):
 )
 def test_the_error_names_the_axis_or_part(name, message):
     build, space, mask, _, _, illegal = CASES[name]
-    env = CheckMask(Scripted(space, [as_arrays(mask)] * 2), head=Forwarding(build()))
+    env = CheckMask(Scripted(space, [as_arrays(mask)] * 2), head=Forwarder(build()))
     env.reset()
     with pytest.raises(ValueError, match=message):
         env.step(illegal)
