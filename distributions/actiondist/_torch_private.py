@@ -30,7 +30,6 @@ _FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
 _get_interpreter_stack = _find("_C._functorch.get_interpreter_stack")
 _VMAP = _find("_C._functorch.TransformType.Vmap")
 _is_legacy_batchedtensor = _find("_C._functorch.is_legacy_batchedtensor")
-_top_saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
 def _probe_jit_trace() -> bool:
@@ -78,13 +77,6 @@ def may_be_batched_gradient(tensor: Tensor) -> bool:
     if _is_legacy_batchedtensor is None:
         return True
     return bool(_is_legacy_batchedtensor(tensor))
-
-
-def may_be_rerun() -> bool:
-    """Whether this may be an activation checkpoint. Its two runs must record the same, so no cache may serve one."""
-    if _top_saved_tensors_hooks is None:
-        return True
-    return _top_saved_tensors_hooks(False) is not None
 
 
 def edit_count(tensor: Tensor) -> int | None:

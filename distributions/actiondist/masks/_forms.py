@@ -314,25 +314,6 @@ def declared_by(example: Mask) -> Declared:
 # Per axis, or over tuples?
 
 
-def form_for_shape(nvec: Sizes, shape: Sequence[int]) -> MaskForm:
-    """The form of an array of flags, per axis or over tuples, going by its last dimensions.
-
-    Args:
-        nvec: The number of values on each axis.
-        shape: The array's shape, which may start with batch dimensions.
-
-    Raises:
-        ValueError: If the array is flat and `sum(nvec) == prod(nvec)`. One that fits neither form is refused later,
-            by `MaskForm.read`.
-    """
-    row = nvec
-    if not _ends_in(shape, nvec):
-        row = tuple(shape[-1:])
-    if _is_over_tuples(nvec, row):
-        return MaskForm("tuples", nvec)
-    return MaskForm("axes", nvec)
-
-
 def form_for_grid(nvec: Sizes, grid: Shape, bits: Bits | None, declared: Declared) -> MaskForm:
     """The form of the masks for an action of shape `grid`. It is per axis, unless `declared` is a shape over tuples.
 
@@ -344,7 +325,7 @@ def form_for_grid(nvec: Sizes, grid: Shape, bits: Bits | None, declared: Declare
     per_axis = MaskForm("axes", nvec, grid, bits, declared)
     if bits or len(nvec) == 1 or not isinstance(declared, tuple):
         return per_axis
-    if _is_over_tuples(nvec, declared, advice=", or pass a JointHead or MultiCategoricalHead as the head"):
+    if _is_over_tuples(nvec, declared):
         return per_axis._replace(kind="tuples")
     if declared not in _rows_per_axis(nvec, grid):
         raise ValueError(
@@ -363,14 +344,14 @@ def is_ambiguous(nvec: Sizes, row: Shape) -> bool:
     return len(nvec) > 1 and row in _rows_per_axis(nvec, ()) and row in _rows_over_tuples(nvec)
 
 
-def _is_over_tuples(nvec: Sizes, row: Shape, advice: str = "") -> bool:
+def _is_over_tuples(nvec: Sizes, row: Shape) -> bool:
     """The rule for ambiguous shapes: a mask shaped like `nvec` is over tuples, and a flat one is refused."""
     if row == nvec:
         return True
     if is_ambiguous(nvec, row):
         raise ValueError(
             f"With axes {nvec}, a mask of {row[0]} entries could be per axis or over tuples. Shape it {nvec} "
-            f"for tuples or give a Tuple of masks for the axes{advice}."
+            "for tuples or give a Tuple of masks for the axes, or pass a JointHead or MultiCategoricalHead as the head."
         )
     return row in _rows_over_tuples(nvec)
 
