@@ -61,8 +61,7 @@ def choose(rows: Tensor, action: ActionLike, otherwise: Action, example: Action 
         example = otherwise
 
     def choose_leaf(one: Tensor, values: Tensor, others: Tensor) -> Tensor:
-        for_each_element = rows.reshape((*rows.shape, *[1] * one.dim()))
-        return torch.where(for_each_element, values, others.detach().to(rows.device))
+        return torch.where(_for_each_element(rows, one), values, others.detach().to(rows.device))
 
     return map_tensors(choose_leaf, example, read_action(action, example, rows.device), otherwise)
 
@@ -80,7 +79,12 @@ def flags_by_element(action: Action, example: Action, own: Action | None, rows: 
         own = map_tensors(lambda values: torch.ones_like(values, dtype=torch.bool), action)
     if rows is None:
         return own
-    return map_tensors(lambda one, flags: flags & rows.reshape((*rows.shape, *[1] * one.dim())), example, own)
+    return map_tensors(lambda one, flags: flags & _for_each_element(rows, one), example, own)
+
+
+def _for_each_element(rows: Tensor, example: Tensor) -> Tensor:
+    """A flag per row, shaped to broadcast against a batch of actions like this example."""
+    return rows.reshape((*rows.shape, *[1] * example.dim()))
 
 
 def size_of(example: Action) -> int:

@@ -257,8 +257,8 @@ def _call(function: MaskFunction, part: Part, chosen: dict[Hashable, Action], pa
     for sample in itertools.product(*[range(size) for size in sample_shape]):
         mask = _result_of(function, _pick_sample(chosen, sample))
         masks.append(part.head.read_mask(mask, params[sample]))
-    if functions_in(masks[0]):  # further functions cannot be stacked
-        return _result_of(function, chosen)
+        if functions_in(masks[0]):  # further functions cannot be stacked
+            return _result_of(function, chosen)
     return map_tensors(lambda *each: torch.unflatten(torch.stack(each), 0, sample_shape), *masks)
 
 
