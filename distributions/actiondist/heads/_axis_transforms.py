@@ -67,6 +67,27 @@ def _has_row_per_axis(chain: list[Transform], axes: int) -> bool:
     return found
 
 
+def _takes_axes_as_rows(chain: list[Transform], axes: int) -> bool:
+    """Whether the chain gets its axes as `(..., axes, size)`, and not in front of the batch."""
+    is_only_ordinal = all(type(step) is Ordinal for step in chain)  # which gives the same either way
+    return _has_row_per_axis(chain, axes) or is_only_ordinal
+
+
+def _chain_for_each_axis(transforms: Transforms, num_axes: int) -> list[list[Transform]]:
+    if not isinstance(transforms, Mapping):
+        return [as_chain(transforms)] * num_axes
+    for axis in transforms:
+        if axis not in range(num_axes):
+            raise ValueError(f"transforms names axis {axis!r}, but the axes are 0 to {num_axes - 1}.")
+    return [as_chain(transforms.get(axis, ())) for axis in range(num_axes)]
+
+
+def _as_module(transform: Transform) -> nn.Module:
+    if isinstance(transform, nn.Module):
+        return transform
+    return _Function(transform)
+
+
 class AxisTransforms(Stored, nn.Module):
     """Runs a chain of transforms on each axis. Axes of one size with one chain go through it together."""
 
@@ -74,27 +95,22 @@ class AxisTransforms(Stored, nn.Module):
 
     def __init__(self, transforms: Transforms, sizes: Sizes) -> None:
         super().__init__()
-        if isinstance(transforms, Mapping):
-            unknown = [axis for axis in transforms if axis not in range(len(sizes))]
-            if unknown:
-                raise ValueError(f"transforms names axis {unknown[0]!r}, but the axes are 0 to {len(sizes) - 1}.")
-            chains = [as_chain(transforms.get(axis, ())) for axis in range(len(sizes))]
-        else:
-            chains = [as_chain(transforms)] * len(sizes)
-        distinct = {id(transform): transform for chain in chains for transform in chain}
-        number = {key: position for position, key in enumerate(distinct)}
-        groups: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-        for axis, chain in enumerate(chains):
-            groups.setdefault((sizes[axis], tuple(number[id(t)] for t in chain)), []).append(axis)
+        chains = _chain_for_each_axis(transforms, len(sizes))
 
-        self.steps = nn.ModuleList(t if isinstance(t, nn.Module) else _Function(t) for t in distinct.values())
+        # A transform that several axes share is held once, so that its weights have one name.
+        distinct = {id(transform): transform for chain in chains for transform in chain}
+        position_of = {identity: position for position, identity in enumerate(distinct)}
+        self.steps = nn.ModuleList(map(_as_module, distinct.values()))
+
+        axes_by_size_and_chain: dict[tuple[int, tuple[int, ...]], list[int]] = {}
+        for axis, chain in enumerate(chains):
+            positions = tuple(position_of[id(transform)] for transform in chain)
+            axes_by_size_and_chain.setdefault((sizes[axis], positions), []).append(axis)
+
         self.sizes = sizes
-        self.groups = tuple(tuple(axes) for axes in groups.values())
-        self.chains = tuple(chain for _, chain in groups)
-        self._per_axis = [
-            _has_row_per_axis(chains[axes[0]], len(axes)) or all(type(step) is Ordinal for step in chains[axes[0]])
-            for axes in self.groups
-        ]
+        self.groups = tuple(tuple(axes) for axes in axes_by_size_and_chain.values())
+        self.chains = tuple(positions for _, positions in axes_by_size_and_chain)  # of each group, in `steps`
+        self._per_axis = [_takes_axes_as_rows(chains[axes[0]], len(axes)) for axes in self.groups]
 
     def _arguments(self) -> dict[str, Any]:
         return {"transforms": self.as_given(), "sizes": self.sizes}
