@@ -48,7 +48,12 @@ def case(request):
 def path(request, monkeypatch):
     """Each promise holds on each path. Any input also takes those for large batches, other devices and sparse masks."""
     if request.param == "all-large":
-        for threshold in ("MIN_TO_ADD_MASK", "MIN_TO_PUT_CHOICES_FIRST", "MIN_TO_INVERT_CDF"):
+        for threshold in (
+            "MIN_TO_ADD_MASK",
+            "MIN_TO_PUT_CHOICES_FIRST",
+            "MIN_TO_INVERT_CDF",
+            "MIN_TO_READ_FIRST_SLOTS",
+        ):
             monkeypatch.setattr(_tuning, threshold, 0)
     elif request.param == "untuned":
         monkeypatch.setattr(_tuning, "is_cpu", lambda tensor: False)
