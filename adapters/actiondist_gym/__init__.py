@@ -9,6 +9,8 @@ from actiondist_gym._decoder import Decoder
 from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
 from actiondist_gym._spaces import to_env_action
+from actiondist_gym.serving._loaded_policy import LoadedPolicy
+from actiondist_gym.serving._network import TrainedNetwork
 from actiondist_gym.wrappers._bin_actions import BinActions
 from actiondist_gym.wrappers._check_mask import CheckMask
 from actiondist_gym.wrappers._flatten_actions import FlattenActions
@@ -23,8 +25,10 @@ __all__ = [
     "FlattenActions",
     "Force",
     "ForceActions",
+    "LoadedPolicy",
     "MaskInObservation",
     "SkipForcedSteps",
+    "TrainedNetwork",
     "head_for",
     "to_env_action",
 ]

@@ -36,6 +36,7 @@ from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
 from actiondist_gym._meter import Meter
+from actiondist_gym._padding import Padding
 from actiondist_gym._rows import OnError, Rows, compute_rows, flatten_live, flatten_observation, with_advice
 from actiondist_gym._spaces import map_leaves
 from actiondist_gym._table import ActionTable
@@ -86,6 +87,7 @@ class Decoder(Stored, nn.Module):
         "_head_becomes_uniform",
         "_table",
         "_meter",
+        "_padding",
     )
 
     def __init__(
@@ -130,6 +132,7 @@ class Decoder(Stored, nn.Module):
         self._head_checks_masks = on_empty != "unchecked"  # or else we check for it
         self._head_becomes_uniform = on_empty == "uniform"
         self._table: ActionTable | None = None
+        self._padding: Padding | None = None
         self._meter = Meter()
 
     def _arguments(self) -> dict[str, Any]:
@@ -138,9 +141,9 @@ class Decoder(Stored, nn.Module):
         arguments["mask_key"] = KEY_IF_PRESENT if self._wants_mask else self.mask_key
         return arguments
 
-    def features(self, obs: Observation) -> Tensor:
+    def features(self, obs: Observation, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """What the network sees: a lone image as it is, or else the features one-hot where discrete, and joined."""
-        return self._features(obs)
+        return self._features(obs, dtype)
 
     def forward(
         self,
@@ -198,6 +201,13 @@ class Decoder(Stored, nn.Module):
         if self._table is None:
             self._table = ActionTable(self.action_space, self.head)
         return self._table
+
+    @property
+    def padding(self) -> Padding:
+        """For the rows that a framework pads with zeros: `fill_logits`, `fill_actions` and `find_live`."""
+        if self._padding is None:
+            self._padding = Padding(self.head)
+        return self._padding
 
     @property
     def meter(self) -> Meter:
@@ -259,8 +269,8 @@ class Decoder(Stored, nn.Module):
         action = map_tensors(lambda values: values[row].tolist(), actions)
         if offline:
             raise ValueError(
-                f"The offline data holds the action {action} where the mask, or Force, makes it illegal. Its loss "
-                "would be infinite: drop such steps from the data, or correct their masks."
+                f"The offline data holds the action {action} where its mask or a rule makes it illegal. Its loss "
+                "would be infinite: drop such steps from the data, or correct their labels or masks."
             )
         raise ValueError(
             f"The stored action {action} is illegal under the mask that the learner computes, so its loss would "

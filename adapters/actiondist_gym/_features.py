@@ -52,7 +52,7 @@ class _Leaf(NamedTuple):
             obs = obs[key]
         return as_tensor(obs)
 
-    def encode(self, values: Tensor, batch: torch.Size) -> Tensor:
+    def encode(self, values: Tensor, batch: torch.Size, dtype: torch.dtype) -> Tensor:
         """From `(*batch, *shape)` to floats `(*batch, width)`."""
         has_batch = values.shape[: len(batch)] == batch
         has_size = math.prod(values.shape[len(batch) :]) == math.prod(self.shape)
@@ -61,7 +61,7 @@ class _Leaf(NamedTuple):
             raise ValueError(f"{name} has the shape {tuple(values.shape)}, not {(*batch, *self.shape)}.")
         if self.grid is not None:
             values = _one_hot(values.reshape(batch + self.shape), self.grid)
-        return values.float().unsqueeze(-1).flatten(len(batch))
+        return values.to(dtype).unsqueeze(-1).flatten(len(batch))
 
 
 class Features:
@@ -92,15 +92,15 @@ class Features:
         self.space = spaces.Box(-np.inf, np.inf, shape, np.float32)
         self._needs_no_encoding = is_one_array and first.shape == shape
 
-    def __call__(self, obs: Observation) -> Tensor:
-        """The features `(..., *space.shape)`, in float32."""
+    def __call__(self, obs: Observation, dtype: torch.dtype) -> Tensor:
+        """The features `(..., *space.shape)`."""
         first = self._leaves[0]
         values = first.pick(obs)
         if self._needs_no_encoding and values.shape[-len(first.shape) :] == first.shape:
-            return values.float()  # the usual case, and it runs on every step
+            return values.to(dtype)  # the usual case, and it runs on every step
         batch = values.shape[: values.dim() - len(first.shape)]
-        columns = [first.encode(values, batch)]
-        columns += [leaf.encode(leaf.pick(obs), batch) for leaf in self._leaves[1:]]
+        columns = [first.encode(values, batch, dtype)]
+        columns += [leaf.encode(leaf.pick(obs), batch, dtype) for leaf in self._leaves[1:]]
         return torch.unflatten(torch.cat(columns, -1), -1, self.space.shape)
 
 

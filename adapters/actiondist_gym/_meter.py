@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from actiondist import ActionDistribution, MaskedCategorical
 from actiondist._nested import map_tensors, tensors_in
 from actiondist._random import private_rng
+from actiondist.authoring import can_check
 from actiondist.distributions._foreign import as_policy
 from actiondist_gym._table import first_best
 from actiondist_gym._types import Observation
@@ -72,6 +73,8 @@ class Meter:
 
     def add(self, policy_of: Callable[..., Distribution], *inputs: Observation, live: Tensor | None = None) -> None:
         """Counts the `live` rows of `policy_of(*inputs)`. The inputs have one batch dimension, and must not change."""
+        if not can_check(inputs[0]) and not torch.compiler.is_dynamo_compiling():
+            return  # an export or a trace, which takes no step, and whose tensors may hold no values
         if live is None:
             live = inputs[0].new_ones(len(inputs[0]), dtype=torch.bool)
         self._policy_of = policy_of
@@ -91,6 +94,7 @@ class Meter:
         return self._totals
 
     def clear(self) -> None:
+        """Starts a new count. Steps that `read` has not yet included go into it."""
         self._totals = Totals()
 
     @torch.no_grad()

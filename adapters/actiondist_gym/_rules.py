@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist import Head, LegalIndices
-from actiondist._nested import map_tensors
+from actiondist._nested import map_tensors, tensors_in
 from actiondist.authoring import Mask, as_tensor, read_flags
 from actiondist.masks._flags import as_flags
 from actiondist_gym._force import Force
@@ -36,16 +37,38 @@ def check_types(mask_fn: object, logits_fn: object, force: object) -> None:
         raise TypeError(f"force must be a Force, not {force!r}.")
 
 
-def call(name: str, function: Callable[..., _Result], *args: object) -> _Result:
-    """Calls a user's function, whose last argument is the observation. Errors call it `name`."""
+def call(name: str, function: Callable[[Observation], _Result], obs: Observation) -> _Result:
+    """Calls a user's function of the observation. Errors call it `name`."""
     try:
-        result = function(*args)
+        result = _in_the_widest_float(name, function, obs)
     except (AttributeError, KeyError, IndexError, TypeError) as error:  # RLlib would swallow some of these
-        shapes = map_tensors(lambda value: list(value.shape), args[-1])
+        shapes = map_tensors(lambda value: list(value.shape), obs)
         raise ValueError(f"{name} raised {error!r}. It gets a batch of tensors, here shaped {shapes}.") from error
     if result is None:
         raise ValueError(f"{name} returned None. It must return its result.")
     return result
+
+
+def _in_the_widest_float(name: str, function: Callable[[Observation], _Result], obs: Observation) -> _Result:
+    """A function with float32 weights of its own cannot take float64, and so gets the observation rounded."""
+    try:
+        return function(obs)
+    except RuntimeError:
+        if not any([values.dtype == torch.float64 for values in tensors_in(obs)]):
+            raise
+    result = function(map_tensors(_without_float64, obs))
+    warnings.warn(
+        f"{name} fails on the observation's float64 values, so it gets them rounded to float32. To choose what is "
+        "rounded, call .float() on those parts yourself.",
+        stacklevel=1,
+    )
+    return result
+
+
+def _without_float64(values: Tensor) -> Tensor:
+    if values.dtype == torch.float64:
+        return values.float()
+    return values
 
 
 def edit_scores(logits_fn: LogitsFn | None, rows: Rows) -> Rows:
@@ -53,10 +76,12 @@ def edit_scores(logits_fn: LogitsFn | None, rows: Rows) -> Rows:
     if logits_fn is None:
         return rows
     shape = rows.scores.shape
-    edited = call("logits_fn", logits_fn, rows.scores.clone(), rows.obs)  # a copy, which it may edit in place
+    edited = call("logits_fn", lambda obs: logits_fn(rows.scores.clone(), obs), rows.obs)  # it may edit in place
     if not isinstance(edited, Tensor) or edited.shape != shape:
         found = getattr(edited, "shape", edited)
         raise ValueError(f"logits_fn must return scores of the shape it was given, {shape}, not {found}.")
+    if edited.dtype == torch.float64:  # as it is after arithmetic with such an observation
+        edited = edited.to(rows.scores.dtype)
     return Rows(edited, rows.obs, rows.live)
 
 
@@ -102,7 +127,7 @@ def example_batch(observation_space: Space[Any]) -> Observation:
         else:
             row = getattr(space, "start", np.ones(space.shape or ()))
         values = torch.as_tensor(np.stack([row] * EXAMPLE_ROWS).astype(space.dtype))
-        if values.is_floating_point():
+        if values.dtype == torch.float16:
             return values.float()
         return values
 

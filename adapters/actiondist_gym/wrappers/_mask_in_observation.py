@@ -34,7 +34,7 @@ class MaskInObservation(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.Recor
             method without "mask" in its name may list the legal actions instead.
 
     Examples:
-        >>> env = MaskInObservation(gym.make("Taxi-v3"))
+        >>> env = MaskInObservation(gym.make("Taxi"))
         >>> env.observation_space["action_mask"]
         Box(0, 1, (6,), int8)
     """
@@ -52,7 +52,10 @@ class MaskInObservation(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.Recor
         self, env: Env, *, mask_space: Space[Any] | None = None, nest: bool = True, source: Source = None
     ) -> None:
         if isinstance(env, gym.vector.VectorEnv):
-            raise TypeError("Wrap each environment, not the vector: gym.make_vec(..., wrappers=[MaskInObservation]).")
+            raise TypeError(
+                "Wrap each environment, not the vector: "
+                'gym.make_vec(..., vectorization_mode="sync", wrappers=[MaskInObservation]).'
+            )
         # A copy of a bound method would ask a copy of the environment.
         gym.utils.RecordConstructorArgs.__init__(
             self, mask_space=mask_space, nest=nest, source=source, _disable_deepcopy=True

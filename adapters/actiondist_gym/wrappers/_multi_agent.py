@@ -20,9 +20,20 @@ from actiondist_gym.wrappers._mask_source import Source, fetch_mask, missing_mas
 
 Agent = Hashable
 
+_OWN_ATTRIBUTES = (
+    "env",
+    "_source",
+    "_carriers",
+    "action_space",
+    "action_spaces",
+    "observation_space",
+    "observation_spaces",
+)
+_FORWARDED_PROPERTIES = ("agents", "possible_agents", "metadata")
+
 
 class PerAgent(metaclass=StoredByName):
-    """Keeps a carrier for each agent. Whatever it does not define is the wrapped environment's."""
+    """Keeps a carrier for each agent. Whatever it does not define is the wrapped environment's, to get or set."""
 
     def __init__(
         self, env: Any, *, mask_space: Space[Any] | None = None, nest: bool = True, source: Source = None
@@ -48,6 +59,14 @@ class PerAgent(metaclass=StoredByName):
         if name == "env" or name.startswith("__"):  # asked of an empty instance, during unpickling
             raise AttributeError(name)
         return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # RLlib asks `unwrapped` for the spaces, so that must be this wrapper, and users set their attributes on it.
+        is_inherited = hasattr(type(self), name) and name not in _FORWARDED_PROPERTIES
+        if name in _OWN_ATTRIBUTES or is_inherited:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.env, name, value)
 
     def __reduce__(self) -> tuple[type, tuple[type], dict[str, Any]]:
         return _Blank, (type(self.env),), vars(self)

@@ -1,0 +1,1 @@
+"""Acting from a trained network, and exporting it, whichever framework trained it."""
