@@ -1,33 +1,41 @@
-"""What both API stacks do to their batches: copying observations in, and making padding harmless."""
+"""What both API stacks do to observations: copying them in, and giving a network its features."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-import tree
 from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.space_utils import flatten_space
-from torch import Tensor
 
 from actiondist_gym import Decoder
 
+# Arrays or tensors, or a dict or tuple of them, as the observation space says.
+Observation: TypeAlias = Any
 
-def copy_of(obs: Any, space: Space[Any]) -> Any:
+
+def copy_of(obs: Observation, space: Space[Any]) -> Observation:
     """As fresh arrays. Environments reuse theirs, and RLlib would batch a list along the wrong dimension."""
     if isinstance(space, spaces.Dict):
         return {key: copy_of(obs[key], part) for key, part in space.items()}
-    return tuple(map(copy_of, obs, space)) if isinstance(space, spaces.Tuple) else np.array(obs)
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(copy_of, obs, space))
+    return np.array(obs)
 
 
 def has_continuous_part(space: Space[Any]) -> bool:
     return any(isinstance(part, spaces.Box) and np.dtype(part.dtype).kind == "f" for part in flatten_space(space))
 
 
-def own_features(decoder: Decoder, obs: Any, kind: Any = dict) -> Any:
+def has_rules(owner: Any) -> bool:
+    """Whether a decoder, or the options for one, has a function of the observation."""
+    return any(rule is not None for rule in (owner.mask_fn, owner.logits_fn, owner.force))
+
+
+def own_features(decoder: Decoder, obs: Observation, kind: Any = dict) -> Observation:
     """An observation, or its space, with only the keys that the network sees."""
     if not isinstance(decoder.observation_space, spaces.Dict):
         return obs
@@ -48,29 +56,13 @@ def pointing_to_flatten(network: str, decoder: Decoder, flatten: bool) -> Iterat
         ) from error
 
 
-def features_of(decoder: Decoder, obs: Any, space: Space[Any], flatten: bool = True) -> Any:
+def features_of(
+    decoder: Decoder, obs: Observation, space: Space[Any], flatten: bool = True, dtype: torch.dtype = torch.float32
+) -> Observation:
+    """The input of a network that takes `space`."""
     if not flatten:
         return own_features(decoder, obs)
-    features = decoder.features(obs)
-    return features if space.shape == decoder.feature_space.shape else features.flatten(-3)
-
-
-class Padding:
-    """One row of final logits, and an action that they allow.
-
-    RLlib pads with zeros, which need not be either. Its losses multiply a padded row by 0, so it must be finite.
-    """
-
-    def __init__(self, decoder: Decoder) -> None:
-        self.logits = decoder.head.padding_logits(torch.zeros(())).cpu()
-        self.action: Any = decoder.distribution(self.logits).placeholder
-
-    def fill_logits(self, logits: Tensor, live: Tensor) -> Tensor:
-        return _fill(logits, self.logits, live)
-
-    def fill_actions(self, actions: Any, live: Tensor) -> Any:
-        return tree.map_structure(lambda values, row: _fill(values, row, live), actions, self.action, check_types=False)
-
-
-def _fill(values: Tensor, row: Tensor, live: Tensor) -> Tensor:
-    return torch.where(live.view(*live.shape, *[1] * (values.dim() - live.dim())), values, row.to(values))
+    features = decoder.features(obs, dtype=dtype)
+    if space.shape == decoder.feature_space.shape:
+        return features
+    return features.flatten(-3)  # an image, for a network without convolutions

@@ -13,7 +13,10 @@ from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.models.utils import get_filter_config
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from torch import Tensor
+
+from actiondist_rllib._permanent import permanent
 
 try:
     from ray.rllib.connectors.common.frame_stacking import FrameStacking
@@ -50,6 +53,13 @@ def change_setting(config: AlgorithmConfig, name: str, value: Any) -> None:
     setattr(config, f"_{name}", value)
 
 
+def steps_sampled(algorithm: Any) -> int:
+    """The environment steps of all training so far."""
+    if not algorithm.config.enable_env_runner_and_connector_v2:
+        return algorithm._counters[NUM_ENV_STEPS_SAMPLED]
+    return algorithm.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
+
+
 def as_dict(model_config: Any) -> dict[str, Any]:
     return dataclasses.asdict(model_config) if dataclasses.is_dataclass(model_config) else model_config or {}  # type: ignore[arg-type]
 
@@ -71,6 +81,7 @@ def sac_q_values(module: Any, batch: dict[str, Any], twin: bool) -> Tensor:
     return module._qf_forward_train_helper(batch, *networks, squeeze=False)
 
 
+@permanent
 class DiscreteSAC(SACTorchLearner):
     """RLlib's own would refuse any action space but Discrete."""
 
@@ -78,6 +89,7 @@ class DiscreteSAC(SACTorchLearner):
         return self._compute_loss_for_module_discrete(module_id=module_id, config=config, batch=batch, fwd_out=fwd_out)
 
 
+@permanent
 class ReportingLearner:
     """IMPALA and APPO learn in a thread, whose death makes `train()` wait for ever. This raises its error instead."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from actiondist import Head
 from actiondist_gym import Decoder, Force
 from actiondist_rllib import _stored
-from actiondist_rllib._guard import STACK, algorithm_of, check_settings
+from actiondist_rllib._guard import STACK, Guard, algorithm_of, check_settings
 from actiondist_rllib._settings import NAMES, Options, is_head
 from actiondist_rllib.new_stack._set_up import set_up as set_up_new_stack
 from actiondist_rllib.old_stack._register import REGISTERED
@@ -76,9 +76,22 @@ def configure(
         head, name = (REGISTERED[name], None) if name in REGISTERED else (None, name)
     if head is not None and transforms:
         raise ValueError("A head brings its own transforms. Pass them to the head, not to configure().")
-    offline, vtrace = algorithm in ("BC", "MARWIL"), algorithm in ("APPO", "IMPALA")
-    rules = (head, name, transforms, mask_key, mask_fn, logits_fn, force)
-    options = _stored.Options(*rules, offline, feature_keys, vtrace, hides_keys=True, flatten=bool(flatten))
+    options = Options(
+        head=head,
+        name=name,
+        transforms=transforms,
+        mask_key=mask_key,
+        mask_fn=mask_fn,
+        logits_fn=logits_fn,
+        force=force,
+        feature_keys=feature_keys,
+        flatten=bool(flatten),
+        offline=algorithm in ("BC", "MARWIL"),
+        vtrace=algorithm in ("APPO", "IMPALA"),
+        replays=algorithm in ("DQN", "SAC"),
+        hides_keys=True,
+        keeps_order=True,
+    )
     _check_options(options, set(config.policies))
 
     new_stack, callbacks = config.enable_rl_module_and_learner, force_list(config.callbacks_class)
@@ -87,13 +100,13 @@ def configure(
     else:
         set_up_old_stack(config, options)
     if callbacks == [RLlibCallback]:
-        config.callbacks_class = _stored.Guard
+        config.callbacks_class = Guard
     elif new_stack:
-        config.callbacks_class = [_stored.Guard, *callbacks]
+        config.callbacks_class = [Guard, *callbacks]
     elif len(callbacks) == 1 and isinstance(callbacks[0], type):
-        config.callbacks_class = _stored.wrap(_stored.Guard, callbacks[0])
+        config.callbacks_class = _stored.wrap(Guard, callbacks[0])
     else:  # RLlib's way to combine callbacks drops some of their methods, so it is the last resort
-        config.callbacks_class = make_multi_callbacks([_stored.Guard, *callbacks])
+        config.callbacks_class = make_multi_callbacks([Guard, *callbacks])
         config.callbacks_class.guards_masks = True
     config.environment(disable_env_checking=True)  # the check takes a random step, unmasked
     setattr(config, STACK, new_stack)

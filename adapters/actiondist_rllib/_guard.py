@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import warnings
 from typing import Any
 
@@ -11,12 +12,14 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
 from actiondist_rllib._batches import has_continuous_part
-from actiondist_rllib._compat import HAS_DISCRETE_SAC, setting
+from actiondist_rllib._compat import HAS_DISCRETE_SAC, setting, steps_sampled
 from actiondist_rllib._metrics import METRICS_KEY, collect, decoders_of
+from actiondist_rllib._permanent import permanent
 from actiondist_rllib.new_stack._dqn import QLearner
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted
-from actiondist_rllib.new_stack._pipeline import STAGES, Pipeline
 from actiondist_rllib.new_stack._sac import SoftQInputs
+from actiondist_rllib.new_stack.connectors._pipeline import STAGES, Pipeline
+from actiondist_rllib.new_stack.connectors._stand_ins import MIN_LOOKBACK, lookback_of
 from actiondist_rllib.old_stack._model import DISTRIBUTION, HeadModel
 from actiondist_rllib.old_stack._policy import check_exploration, refuse_filter, take_charge
 
@@ -24,6 +27,7 @@ STACK = "_actiondist_new_stack"  # a config's attribute: which stack `configure`
 
 _NEW_STACK = ("PPO", "APPO", "IMPALA", "DQN", "SAC", "BC", "MARWIL")
 _OLD_STACK = ("PPO", "APPO", "IMPALA")
+_MAX_RESTARTS = 3  # of one env runner, before any has sampled a step
 
 
 def algorithm_of(config: AlgorithmConfig) -> str:
@@ -49,10 +53,12 @@ def check_settings(config: AlgorithmConfig) -> None:
         check_exploration(config.exploration_config)
 
 
+@permanent
 class Guard(RLlibCallback):
     """Adds the metrics, and catches what the user, Tune or `evaluation_config` changed after `configure`."""
 
     guards_masks = True
+    _actiondist_restarts: collections.Counter[int] = collections.Counter()
 
     def on_sub_environment_created(self, *, worker: Any, sub_environment: Any, **kwargs: Any) -> None:
         # Before any policy is built, since RLlib's filter then fails on a nested observation without saying why.
@@ -83,6 +89,17 @@ class Guard(RLlibCallback):
                         raise finding
                     warnings.warn(finding, stacklevel=2)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
+
+    def on_env_runners_recreated(self, *, algorithm: Any, env_runner_indices: list[int], **kwargs: Any) -> None:
+        # RLlib restarts a remote env runner that raised, a hundred times and with a minute between.
+        if not kwargs["is_evaluation"] and steps_sampled(algorithm) == 0:
+            self._actiondist_restarts = self._actiondist_restarts + collections.Counter(env_runner_indices)
+            if max(self._actiondist_restarts.values(), default=0) >= _MAX_RESTARTS:
+                raise RuntimeError(
+                    f"A remote env runner has failed {_MAX_RESTARTS} times, and none has sampled a step. Its error is "
+                    "in the log. To have it raised here, set config.env_runners(num_env_runners=0)."
+                )
+        super().on_env_runners_recreated(algorithm=algorithm, env_runner_indices=env_runner_indices, **kwargs)
 
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
         result[METRICS_KEY] = collect(algorithm.env_runner_group)
@@ -122,6 +139,7 @@ def _inspect(runner: Any) -> list[Any]:
         ]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        _warn_of_short_lookback(runner)
         masked = any(decoder.mask_key for decoder in decoders)
         try:
             for decoder in decoders:
@@ -129,3 +147,16 @@ def _inspect(runner: Any) -> list[Any]:
         except ValueError as error:  # it may be the mask that another policy has in its observation
             return [UserWarning(str(error)) if masked else error]
     return [warning.message for warning in caught]
+
+
+def _warn_of_short_lookback(runner: Any) -> None:
+    pipeline = setting(runner, "env_to_module")
+    if pipeline is None:
+        return
+    needed = lookback_of(pipeline.connectors)
+    if needed > max(runner.config.episode_lookback_horizon, MIN_LOOKBACK):
+        warnings.warn(
+            f"A connector reads {needed} earlier steps, but an episode that is cut keeps fewer, so the policy would "
+            f"get zeros for the rest. Set config.env_runners(episode_lookback_horizon={needed}).",
+            stacklevel=1,
+        )

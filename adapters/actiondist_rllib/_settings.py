@@ -16,12 +16,14 @@ from actiondist import CategoricalHead, MultiCategoricalHead, Ordinal
 from actiondist_gym import Decoder, head_for
 from actiondist_rllib._batches import own_features
 from actiondist_rllib._compat import has_default_filters
+from actiondist_rllib._permanent import permanent
 
 OPTIONS_KEY = "actiondist"  # where a model's config carries the options
 NAMES = ("masked_categorical", "masked_multi_categorical", "joint_categorical", "ordinal")
 _PER_POLICY = ("head", "mask_fn", "logits_fn", "force", "feature_keys")
 
 
+@permanent
 @dataclasses.dataclass(frozen=True)
 class Options:
     """Checkpoints pickle these fields, so none may go, and the default of a new one is what older ones meant."""
@@ -38,6 +40,8 @@ class Options:
     vtrace: bool = False
     hides_keys: bool = False  # as FlattenObservations(keys_to_remove) asks; it changes the network's width
     flatten: bool = True
+    replays: bool = False  # as DQN and SAC do, whose batches hold next observations
+    keeps_order: bool = False  # whether a connector sees the output of a filter or a flattener that comes before it
 
     def policies(self) -> set[str]:
         """The policies that have options of their own."""

@@ -1,12 +1,10 @@
 """Everything that Ray pickles by reference. Checkpoints name this module, so nothing in it may move or go.
 
-Each class only gives a permanent name to one that is written elsewhere, and that stays free to move.
+What it imports is marked `permanent` where it is written.
 """
 
 from __future__ import annotations
 
-import abc
-import copyreg
 import functools
 import importlib
 from typing import Any
@@ -17,62 +15,64 @@ from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQ
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
 
-from actiondist_rllib import _compat, _guard, _settings
-from actiondist_rllib.new_stack import _connectors, _distribution, _dqn, _features, _module, _pipeline, _sac
-from actiondist_rllib.old_stack import _model
+from actiondist_rllib._compat import DiscreteSAC, ReportingLearner
+from actiondist_rllib._guard import Guard
+from actiondist_rllib._permanent import Remade, make_class
+from actiondist_rllib._settings import Options
+from actiondist_rllib.new_stack._distribution import ModuleDistribution
+from actiondist_rllib.new_stack._dqn import QLearner, QModule
+from actiondist_rllib.new_stack._module import ActorCriticModule, PolicyModule, TargetPolicyModule
+from actiondist_rllib.new_stack._sac import SoftQInputs, SoftQLearner, SoftQModule
+from actiondist_rllib.new_stack.connectors._filter import FeatureFilter, HideRaw, RestoreRaw
+from actiondist_rllib.new_stack.connectors._last import ClipContinuous, KeepMask, MarkLive
+from actiondist_rllib.new_stack.connectors._pipeline import Pipeline
+from actiondist_rllib.new_stack.connectors._stand_ins import FeatureStacking, FlattenUnlessRead, LiftMask, StateMerger
+from actiondist_rllib.old_stack._model import HeadModel, Inner
+
+__all__ = [
+    "APPOModule",
+    "ActorCriticModule",
+    "BCModule",
+    "ClipContinuous",
+    "DQNModule",
+    "DiscreteSAC",
+    "FeatureFilter",
+    "FeatureStacking",
+    "FlattenUnlessRead",
+    "Guard",
+    "HeadModel",
+    "HideRaw",
+    "Inner",
+    "KeepMask",
+    "LiftMask",
+    "MarkLive",
+    "ModuleDistribution",
+    "Options",
+    "PPOModule",
+    "Pipeline",
+    "PolicyModule",
+    "QLearner",
+    "QModule",
+    "Remade",
+    "ReportingLearner",
+    "RestoreRaw",
+    "SACModule",
+    "SoftQInputs",
+    "SoftQLearner",
+    "SoftQModule",
+    "StateMerger",
+    "TargetPolicyModule",
+    "make_class",
+]
 
 
 # fmt: off
-class Options(_settings.Options): ...
-class Guard(_guard.Guard): ...
-
-class PolicyModule(_module.PolicyModule): ...
-class ActorCriticModule(_module.ActorCriticModule): ...
-class TargetPolicyModule(_module.TargetPolicyModule): ...
-class QModule(_dqn.QModule): ...
-class SoftQModule(_sac.SoftQModule): ...
 class PPOModule(ActorCriticModule, DefaultPPOTorchRLModule): ...
 class APPOModule(TargetPolicyModule, DefaultAPPOTorchRLModule): ...
 class BCModule(PolicyModule, DefaultBCTorchRLModule): ...
 class DQNModule(QModule, DefaultDQNTorchRLModule): ...
 class SACModule(SoftQModule, DefaultSACTorchRLModule): ...
-class ModuleDistribution(_distribution.ModuleDistribution): ...
-
-class QLearner(_dqn.QLearner): ...
-class SoftQLearner(_sac.SoftQLearner): ...
-class SoftQInputs(_sac.SoftQInputs): ...
-class DiscreteSAC(_compat.DiscreteSAC): ...
-class ReportingLearner(_compat.ReportingLearner): ...
-
-class Pipeline(_pipeline.Pipeline): ...
-class KeepMask(_connectors.KeepMask): ...
-class MarkLive(_connectors.MarkLive): ...
-class ClipContinuous(_connectors.ClipContinuous): ...
-class FeatureFilter(_features.FeatureFilter): ...
-class FeatureStacking(_features.FeatureStacking): ...
-class LiftMask(_features.LiftMask): ...
-
-class HeadModel(_model.HeadModel): ...
-class Inner(_model.Inner): ...
 # fmt: on
-
-
-class Remade(abc.ABCMeta):
-    """The type of a class that is made at run time. Its pickle says how to make it again."""
-
-
-def make_class(name: str, bases: tuple[type, ...], attributes: dict[str, Any]) -> Any:
-    recipe = (name, bases, attributes)
-    meta = next((type(base) for base in bases if not issubclass(Remade, type(base))), Remade)
-    return meta(name, bases, {"__module__": __name__, **attributes, "_actiondist_recipe": recipe})
-
-
-def _reduce(cls: type) -> Any:
-    recipe = vars(cls).get("_actiondist_recipe")
-    return (make_class, recipe) if recipe else cls.__qualname__
-
-
-copyreg.pickle(Remade, _reduce)
 
 
 def wrap(mixin: type, own: type, *beneath: type) -> Any:

@@ -9,7 +9,6 @@ from torch.distributions import Beta, Independent
 
 from actiondist import AutoregressiveHead, CategoricalHead, Head, RankingHead, SubsetHead
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import Padding
 from actiondist_sb3 import policy_for
 
 OBSERVATIONS = spaces.Box(0, 1, (2,))
@@ -17,7 +16,7 @@ OBSERVATIONS = spaces.Box(0, 1, (2,))
 
 def in_rllib(head, space):
     decoder = Decoder(OBSERVATIONS, space, head=head)
-    return decoder, Padding(decoder).action
+    return decoder, decoder.padding.action
 
 
 def in_sb3(head, space):
@@ -62,7 +61,7 @@ def test_another_threads_draws_do_not_repeat(build):
 def test_no_random_number_is_used(head, space):
     decoder = Decoder(OBSERVATIONS, space, head=head)
     before = torch.get_rng_state()
-    padding = Padding(decoder)
+    padding = decoder.padding
     assert torch.equal(torch.get_rng_state(), before)
     assert decoder.distribution(padding.logits).log_prob(padding.action).isfinite()
 
@@ -73,7 +72,7 @@ def test_a_mode_that_is_nan_is_not_used():
 
 
 def test_a_stored_path_gives_its_own_action():
-    decoder = Decoder(OBSERVATIONS, spaces.MultiDiscrete([3, 3]), head=AutoregressiveHead([3, 3], 4))
     for _ in range(8):  # most paths are not the greedy one
-        padding = Padding(decoder)
+        decoder = Decoder(OBSERVATIONS, spaces.MultiDiscrete([3, 3]), head=AutoregressiveHead([3, 3], 4))
+        padding = decoder.padding
         assert decoder.distribution(padding.logits).log_prob(padding.action).isfinite()

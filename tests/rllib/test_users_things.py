@@ -130,9 +130,10 @@ def test_old_stack_callbacks_keep_every_method(build):
         def on_algorithm_init(self, **kwargs):
             self.started = True
 
-    callbacks = build(configure(quick("PPO", "old").callbacks(Own))).callbacks
+    algorithm = build(configure(quick("PPO", "old").callbacks(Own)))
+    callbacks = algorithm.callbacks
     callbacks.on_env_runners_recreated(
-        algorithm=None, env_runner_group=None, env_runner_indices=[], is_evaluation=False
+        algorithm=algorithm, env_runner_group=None, env_runner_indices=[], is_evaluation=False
     )
     assert (callbacks.recreated, callbacks.started) == (True, True)
 

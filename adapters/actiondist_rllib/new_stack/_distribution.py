@@ -9,8 +9,10 @@ from torch.distributions import kl_divergence
 
 from actiondist_gym import Decoder
 from actiondist_rllib._compat import Distribution
+from actiondist_rllib._permanent import permanent
 
 
+@permanent
 class ModuleDistribution(Distribution):
     """`from_logits` gets nothing but the tensor, so each module has a subclass that holds its decoder."""
 

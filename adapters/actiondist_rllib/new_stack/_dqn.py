@@ -14,7 +14,9 @@ from torch import Tensor
 
 from actiondist_gym import Decoder
 from actiondist_rllib._compat import REPLAYS_NESTED_OBSERVATIONS
-from actiondist_rllib.new_stack._module import LIVE, Batch, DecodingModule, LaggingDecoder, whole_observation
+from actiondist_rllib._permanent import permanent
+from actiondist_rllib.new_stack._module import DecodingModule, LaggingDecoder
+from actiondist_rllib.new_stack._wiring import LIVE, Batch, whole_observation
 
 _ACTING = "actiondist_acting"
 
@@ -23,6 +25,7 @@ def ignore(error: ValueError) -> None:
     """A replayed observation may be a final one. Its value is then taken over all actions."""
 
 
+@permanent
 class QModule(LaggingDecoder):
     _actiondist_replaces = (*DecodingModule._actiondist_replaces, "_forward_inference", "_forward_exploration")
     uses_double_q: bool
@@ -61,6 +64,7 @@ class QModule(LaggingDecoder):
         return super(QModule, numbered).compute_advantage_distribution(batch)
 
     def _forward_train(self, batch: Batch, **kwargs: Any) -> Batch:
+        batch = self._actiondist.unrounded(batch)  # RLlib passes on no other column than the observations
         output = super()._forward_train(batch, **kwargs)
         if self._actiondist_double_q:
             after = {Columns.OBS: batch[Columns.NEXT_OBS]}
@@ -106,6 +110,7 @@ def with_indices(learner: Any, module_id: str, batch: Batch) -> Batch:
     return {**batch, Columns.ACTIONS: module.decoder.table.index(actions)}
 
 
+@permanent
 class QLearner(DQNTorchLearner):
     def compute_loss_for_module(self, *, module_id: str, batch: Batch, **kwargs: Any) -> Tensor:
         return super().compute_loss_for_module(

@@ -8,82 +8,29 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import tree
 from gymnasium import Space, spaces
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.utils import make_target_network
+from ray.rllib.core.rl_module import RLModule
 from ray.rllib.core.rl_module.apis import TARGET_NETWORK_ACTION_DIST_INPUTS
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import Padding, features_of, pointing_to_flatten
+from actiondist_rllib._batches import pointing_to_flatten
 from actiondist_rllib._compat import policy_layers
-from actiondist_rllib._settings import OPTIONS_KEY, input_space
-from actiondist_rllib.new_stack._features import FEATURES, RAW, is_split
+from actiondist_rllib._permanent import make_class, permanent
+from actiondist_rllib.new_stack._distribution import ModuleDistribution
+from actiondist_rllib.new_stack._wiring import FULL_OBS, LIVE, Batch, Wiring, whole_observation
 
-Batch = dict[str, Any]
-
-FULL_OBS = "full_obs"  # where the inner module finds the whole observation
-LIVE = "is_live"  # an env runner also acts on final observations, and marks them. Anyone else's rows are all live.
 _NEVER_AGAIN = 1000.0  # as a stored log-probability, it gives an importance ratio of exactly 0
 
 
 def is_scripted(module: type | None) -> bool:
     """A scripted opponent has no logits to mask. It gets the whole observation, and reads the mask itself."""
     return module is not None and not issubclass(module, TorchRLModule)
-
-
-class Wiring:
-    """How one module's batches reach its network and its decoder."""
-
-    def __init__(self, observation_space: Any, action_space: Space[Any], model_config: dict[str, Any]) -> None:
-        if OPTIONS_KEY not in model_config:
-            raise ValueError("The model_config was replaced after configure(), which loses the mask. Call it last.")
-        self.options, self.is_split = model_config[OPTIONS_KEY], is_split(observation_space)
-        raw_space = observation_space[RAW] if self.is_split else observation_space
-        self.decoder: Decoder = self.options.decoder(raw_space, action_space)
-        self.input_space = input_space(self.decoder, model_config, self.options.flatten)
-        if self.is_split and not (
-            self.options.flatten and spaces.flatdim(observation_space[FEATURES]) == spaces.flatdim(self.input_space)
-        ):
-            self.input_space = observation_space[FEATURES]  # a connector may have hidden keys, or stacked frames
-        self.padding = Padding(self.decoder)
-        self.passes = 0
-
-    def inner(self, batch: Batch) -> Batch:
-        """A shallow copy with the features as the observation. Other threads may be reading the batch."""
-        self.passes += 1
-        if FULL_OBS in batch:
-            return batch
-        given = batch[Columns.OBS]
-        obs: Any = given if isinstance(given, Tensor) else tree.map_structure(torch.as_tensor, given)
-        if not self.is_split:
-            features = features_of(self.decoder, obs, self.input_space, self.options.flatten)
-            return {**batch, Columns.OBS: features, FULL_OBS: obs}
-        if not self.options.flatten:
-            return {**batch, Columns.OBS: obs[FEATURES], FULL_OBS: obs[RAW]}
-        features, shape = obs[FEATURES].float(), self.input_space.shape
-        if features.shape[-len(shape) :] != shape:
-            features = features.unflatten(-1, shape)
-        return _Unfiltered({**batch, Columns.OBS: features, FULL_OBS: obs[RAW]})
-
-
-class _Unfiltered(dict[str, Any]):
-    """A batch that warns a module which goes round the filter."""
-
-    def __getitem__(self, key: str) -> Any:
-        if key == FULL_OBS:
-            warnings.warn(
-                f"batch[{FULL_OBS!r}] is the raw observation: MeanStdFilter changes only batch['obs']. To get that "
-                "by its keys and normalised, pass configure(config, flatten=False).",
-                stacklevel=2,
-            )
-        return super().__getitem__(key)
-
-
-def whole_observation(inner: Batch) -> Any:
-    return inner.get(FULL_OBS)
 
 
 class DecodingModule(TorchRLModule):
@@ -116,11 +63,9 @@ class DecodingModule(TorchRLModule):
         self.observation_space, self.action_space = observation_space, action_space  # checkpoints store these
 
     def setup(self) -> None:
-        from actiondist_rllib import _stored  # which imports this module
-
         self.decoder: Decoder = self._actiondist.decoder
         attributes = {"decoder": self.decoder}
-        self._actiondist_class = _stored.make_class("ModuleDistribution", (_stored.ModuleDistribution,), attributes)
+        self._actiondist_class = make_class("ModuleDistribution", (ModuleDistribution,), attributes)
         catalogs = self.action_dist_cls
         with _users_code(self):  # RLlib would swallow an AttributeError
             super().setup()
@@ -160,6 +105,14 @@ class DecodingModule(TorchRLModule):
         return _through_us(self, "forward_train", batch, kwargs)
 
 
+def modules_of(rl_module: RLModule | None) -> dict[str, DecodingModule]:
+    """The modules that have a head, by their id."""
+    modules = {DEFAULT_MODULE_ID: rl_module}
+    if isinstance(rl_module, MultiRLModule):
+        modules = {name: module.unwrapped() for name, module in rl_module.items()}
+    return {name: module for name, module in modules.items() if isinstance(module, DecodingModule)}
+
+
 def _through_us(module: DecodingModule, name: str, batch: Batch, kwargs: dict[str, Any]) -> Batch:
     before = module._actiondist.passes
     with _users_code(module):
@@ -181,6 +134,7 @@ def is_stock(module: DecodingModule) -> bool:
     )
 
 
+@permanent
 class PolicyModule(DecodingModule):
     """Turns the inner module's `ACTION_DIST_INPUTS` into final logits."""
 
@@ -252,6 +206,7 @@ def _check_stored(module: PolicyModule, logits: Tensor, batch: Batch) -> None:
         decoder.check_stored(log_prob, actions, offline=module._actiondist.options.offline)
 
 
+@permanent
 class ActorCriticModule(PolicyModule):
     def compute_values(self, batch: Batch, embeddings: Any = None) -> Tensor:
         with _users_code(self):
@@ -285,6 +240,7 @@ class _MendTarget:
             state[prefix + name] = torch.where(given.isfinite() & value.isfinite(), given, value)
 
 
+@permanent
 class TargetPolicyModule(LaggingDecoder, ActorCriticModule):
     def forward_target(self, batch: Batch) -> Batch:
         inner = self._actiondist.inner(batch)

@@ -13,14 +13,17 @@ from torch import Tensor
 from actiondist import MaskedCategorical
 from actiondist_gym import Decoder
 from actiondist_rllib._compat import DiscreteSAC, sac_q_values
+from actiondist_rllib._permanent import permanent
 from actiondist_rllib.new_stack._dqn import ignore, with_indices
-from actiondist_rllib.new_stack._module import Batch, PolicyModule, whole_observation
+from actiondist_rllib.new_stack._module import PolicyModule
+from actiondist_rllib.new_stack._wiring import Batch, whole_observation
 
 _MAX_ENTROPY = "max_entropy"
 # As fractions of a state's largest entropy. A target at the very top would drive alpha up for ever.
 _AUTO_TARGET, _HIGHEST_TARGET = 0.5, 0.98
 
 
+@permanent
 class SoftQModule(PolicyModule):
     _actiondist_replaces = (*PolicyModule._actiondist_replaces, "_forward_train", "_forward_train_discrete")
 
@@ -45,7 +48,9 @@ class SoftQModule(PolicyModule):
         return super().forward_target(self._actiondist.inner(batch), squeeze)
 
     def _forward_train(self, batch: Batch, **kwargs: Any) -> Batch:
-        now, after = (self._actiondist.inner({Columns.OBS: batch[key]}) for key in (Columns.OBS, Columns.NEXT_OBS))
+        batch = self._actiondist.unrounded(batch)
+        now = self._actiondist.inner({Columns.OBS: batch[Columns.OBS]})
+        after = self._actiondist.inner({Columns.OBS: batch[Columns.NEXT_OBS]})
         q = sac_q_values(self, now, twin=False)
         policy = _policy(self, now)
         with torch.no_grad():
@@ -69,6 +74,7 @@ def _policy(module: SoftQModule, inner: Batch) -> MaskedCategorical:
     return MaskedCategorical(decoder.table.log_probs(policy, params))
 
 
+@permanent
 class SoftQInputs(SACTorchLearner):
     """Comes before a user's own learner, as `DiscreteSAC` comes after it."""
 
@@ -83,4 +89,5 @@ class SoftQInputs(SACTorchLearner):
         return super().compute_loss_for_module(module_id=module_id, config=config, batch=batch, fwd_out=fwd_out)
 
 
+@permanent
 class SoftQLearner(SoftQInputs, DiscreteSAC): ...

@@ -14,7 +14,8 @@ from actiondist_rllib import _stored
 from actiondist_rllib._compat import as_dict, change_setting, setting
 from actiondist_rllib._settings import OPTIONS_KEY, Options
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted
-from actiondist_rllib.new_stack._pipeline import STAGES
+from actiondist_rllib.new_stack.connectors._pipeline import STAGES, Pipeline
+from actiondist_rllib.new_stack.connectors._stand_ins import MIN_LOOKBACK
 
 
 def set_up(config: AlgorithmConfig, options: Options, algorithm: str) -> None:
@@ -34,9 +35,12 @@ def set_up(config: AlgorithmConfig, options: Options, algorithm: str) -> None:
             config.rl_module(model_config={**as_dict(setting(config, "model_config")), OPTIONS_KEY: options})
     config.rl_module(rl_module_spec=spec)
     change_setting(config, "learner_class", _learner(config, algorithm))
+    if setting(config, "env_to_module_connector") is not None:
+        # By default a cut episode keeps one earlier step, so stacked frames would differ between sampler and learner.
+        config.episode_lookback_horizon = max(config.episode_lookback_horizon, MIN_LOOKBACK)
     for stage in STAGES:
         name = f"{stage}_connector"
-        change_setting(config, name, _stored.Pipeline(stage, setting(config, name), options))
+        change_setting(config, name, Pipeline(stage, setting(config, name), options))
     config.environment(normalize_actions=False, clip_actions=False)  # the head and ClipContinuous do both
     config.model = {**config.model, "custom_action_dist": None}
 

@@ -9,39 +9,13 @@ from ray.rllib.models.torch.torch_action_dist import TorchDistributionWrapper
 from torch import Tensor
 
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import Padding
-
-
-class ZeroPadding(Padding):
-    """A distribution here is not told which rows are padding. But if zeros are no policy or no action, those are."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        super().__init__(decoder)
-        self.zero_is_logits = _works(decoder, torch.zeros_like(self.logits), self.action)
-        self.zero_is_action = _works(decoder, self.logits, torch.zeros_like(self.action))
-
-    def mend_logits(self, logits: Tensor) -> Tensor:
-        return logits if self.zero_is_logits else self.fill_logits(logits, logits.bool().any(-1))
-
-    def mend_actions(self, actions: Tensor) -> Tensor:
-        actions = torch.as_tensor(actions)
-        if not self.zero_is_action:
-            actions = self.fill_actions(actions, actions.reshape(len(actions), -1).bool().any(-1))
-        return actions.to(self.action.dtype) if self.action.is_floating_point() else actions
-
-
-def _works(decoder: Decoder, logits: Tensor, action: Tensor) -> bool:
-    try:
-        return bool(decoder.distribution(logits).log_prob(action).isfinite())
-    except (ValueError, RuntimeError):
-        return False
 
 
 class ModelDistribution(TorchDistributionWrapper):
     """The base class does the rest once a subclass sets these three attributes."""
 
     dist: Any
-    padding: ZeroPadding
+    decoder: Decoder
     errors: list[ValueError]  # from rows in which nothing was legal
 
     def sample(self) -> Tensor:
@@ -58,4 +32,9 @@ class ModelDistribution(TorchDistributionWrapper):
         return action
 
     def logp(self, actions: Tensor) -> Tensor:
-        return self.dist.log_prob(self.padding.mend_actions(actions))
+        padding = self.decoder.padding  # a distribution here is not told which rows are padding
+        filled = padding.fill_actions(torch.as_tensor(actions))
+        example: Any = padding.action
+        if example.is_floating_point():
+            filled = filled.to(example.dtype)
+        return self.dist.log_prob(filled)

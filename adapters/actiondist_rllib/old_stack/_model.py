@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from actiondist import MultiCategorical
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import features_of, pointing_to_flatten
+from actiondist_rllib._batches import Observation, features_of, pointing_to_flatten
 from actiondist_rllib._compat import policy_layers
+from actiondist_rllib._float64 import Path, float64_paths, rounded
+from actiondist_rllib._permanent import permanent
 from actiondist_rllib._settings import Options, input_space
-from actiondist_rllib.old_stack._distribution import ModelDistribution, ZeroPadding
-from actiondist_rllib.old_stack._policy import CopyObservation, refuse_actions, refuse_unguarded
+from actiondist_rllib.old_stack._distribution import ModelDistribution
+from actiondist_rllib.old_stack._policy import CopyObservation, refuse_actions, refuse_unguarded, unrounded
 
 DISTRIBUTION = "actiondist_final_logits"
 
@@ -27,12 +29,13 @@ DISTRIBUTION = "actiondist_final_logits"
 class FinalLogits(ModelDistribution):
     def __init__(self, inputs: Any, model: HeadModel) -> None:
         super().__init__(inputs, model)
-        self.padding, self.errors = model.actiondist_padding, model.actiondist_errors
-        self.dist = model.decoder.distribution(self.padding.mend_logits(self.inputs))
+        self.decoder = model.decoder
+        self.errors = model.actiondist_errors
+        self.dist = self.decoder.distribution(self.decoder.padding.fill_logits(self.inputs))
 
     def _act(self, action: Tensor) -> Tensor:
         if self.model.actiondist_is_ready and not self.errors and not torch.is_grad_enabled():
-            self.model.decoder.meter.add(self.model.decoder.distribution, self.inputs)
+            self.decoder.meter.add(self.decoder.distribution, self.inputs)
         return super()._act(action)
 
     @staticmethod
@@ -40,6 +43,7 @@ class FinalLogits(ModelDistribution):
         return spaces.flatdim(action_space)  # unused: the width depends on the mask, so HeadModel sets its own
 
 
+@permanent
 class Inner:
     """Carries the options in a model's config."""
 
@@ -58,6 +62,7 @@ class Inner:
         register_connector(CopyObservation.__name__, CopyObservation)
 
 
+@permanent
 class HeadModel(TorchModelV2, nn.Module):
     """Whatever it does not define is the inner model's."""
 
@@ -83,7 +88,7 @@ class HeadModel(TorchModelV2, nn.Module):
         refuse_unguarded()
         self.decoder: Decoder = options.decoder(obs_space, action_space)
         self.decoder.rehearse()
-        logits = self.actiondist_padding.logits
+        logits = self.decoder.padding.logits
         if options.vtrace and not reads_as_plain(self.decoder, logits):
             raise ValueError(
                 "On the old API stack, APPO and IMPALA take only Discrete actions, or independent axes that count "
@@ -109,15 +114,15 @@ class HeadModel(TorchModelV2, nn.Module):
             return getattr(self.network, name)
 
     @functools.cached_property
-    def actiondist_padding(self) -> ZeroPadding:
-        return ZeroPadding(self.decoder)
+    def actiondist_float64_paths(self) -> list[Path]:
+        return float64_paths(self.decoder.observation_space)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("actiondist_")}
 
     def forward(self, input_dict: Any, state: list[Tensor], seq_lens: Any) -> tuple[Tensor, list[Tensor]]:
-        obs = input_dict["obs"]
-        params, state_out = self.actiondist_scores(input_dict, state, seq_lens)  # RLlib gave us a copy
+        obs = unrounded(input_dict, self.actiondist_float64_paths)
+        params, state_out = self.actiondist_scores(input_dict, obs, state, seq_lens)  # RLlib gave us a copy
         # Only a training batch is padded. Other callers pass made-up lengths, such as one for each key of a Dict.
         live = self._live_rows(params, seq_lens) if "actions" in input_dict and "seq_lens" in input_dict else None
         errors: list[ValueError] = []
@@ -131,9 +136,12 @@ class HeadModel(TorchModelV2, nn.Module):
             self.decoder.check_stored(log_prob if live is None else log_prob.where(live, 0.0), actions)
         return logits, state_out
 
-    def actiondist_scores(self, input_dict: Any, state: list[Tensor], seq_lens: Any) -> tuple[Tensor, list[Tensor]]:
-        """The inner model's output. It puts the features in `input_dict`."""
-        input_dict["obs"] = features_of(self.decoder, input_dict["obs"], self.network.obs_space, self.flattens)
+    def actiondist_scores(
+        self, input_dict: Any, obs: Observation, state: list[Tensor], seq_lens: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The inner model's output. It puts the features of `obs` in `input_dict`."""
+        obs = rounded(obs, self.actiondist_float64_paths)
+        input_dict["obs"] = features_of(self.decoder, obs, self.network.obs_space, self.flattens)
         with pointing_to_flatten(
             type(self.network).__name__, self.decoder, self.flattens and not self.actiondist_is_ready
         ):

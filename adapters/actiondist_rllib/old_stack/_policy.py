@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import Space, spaces
-from ray.rllib.algorithms.appo.appo_torch_policy import APPOTorchPolicy
-from ray.rllib.algorithms.impala.impala_torch_policy import ImpalaTorchPolicy
 from ray.rllib.connectors.connector import AgentConnector, ConnectorContext
-from ray.rllib.policy import Policy
-from torch import nn
+from torch import Tensor, nn
 
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import copy_of
+from actiondist_rllib._batches import Observation, copy_of
+from actiondist_rllib._float64 import Path, map_at, part_at, paths_to_keep, replace_at
+from actiondist_rllib.old_stack._caller import calling_policy
 
 
 class CopyObservation(AgentConnector):
-    """Stands in for the preprocessor, without which a batch would hold the environment's own arrays."""
+    """Stands in for the preprocessor, without which a batch would hold the environment's own arrays.
+
+    It also turns the float64 parts that the decoder reads into complex128, since a batch here has no room for another
+    column of observations. That dtype holds the same numbers, and RLlib never rounds it.
+    """
 
     decoder: Decoder | None = None
+    kept_paths: list[Path] = []
 
     def __init__(self, ctx: ConnectorContext) -> None:
         super().__init__(ctx)
@@ -28,7 +33,8 @@ class CopyObservation(AgentConnector):
 
     def transform(self, step: Any) -> Any:
         for key in step.data.keys() & {"obs", "new_obs"}:
-            step.data[key] = copy_of(step.data[key], self._space)
+            obs = copy_of(step.data[key], self._space)
+            step.data[key] = map_at(lambda values: values.astype(np.complex128), obs, self.kept_paths)
         if self.decoder is not None and step.data.get("t", 0) <= 0:
             self.decoder.check_environment(info=step.data.get("infos"))
         return step
@@ -39,6 +45,20 @@ class CopyObservation(AgentConnector):
     @staticmethod
     def from_state(ctx: ConnectorContext, params: None) -> CopyObservation:
         return CopyObservation(ctx)
+
+
+def unrounded(input_dict: Any, paths: list[Path]) -> Observation:
+    """A batch's observations as tensors, with float64 at these paths wherever the batch still has such values."""
+    obs = input_dict["obs"]
+    for path in paths:
+        values = part_at(obs, path)
+        # A SampleBatch rounds as it is read. From `compute_single_action`, it holds the caller's own arrays.
+        given = part_at(dict.__getitem__(input_dict, "obs"), path)
+        if isinstance(values, Tensor) and values.is_complex():
+            obs = replace_at(obs, path, values.real)
+        elif isinstance(given, np.ndarray):
+            obs = replace_at(obs, path, torch.tensor(given, dtype=torch.float64, device=values.device))
+    return obs
 
 
 def take_charge(policy_id: str, policy: Any) -> None:
@@ -68,7 +88,10 @@ def take_charge(policy_id: str, policy: Any) -> None:
         refuse_filter(policy.config["observation_filter"])
     if not policy.agent_connectors[CopyObservation]:
         policy.agent_connectors.prepend(CopyObservation(ConnectorContext.from_policy(policy)))
-    policy.agent_connectors[CopyObservation][0].decoder, policy.model.actiondist_is_ready = decoder, True
+    connector = policy.agent_connectors[CopyObservation][0]
+    connector.decoder = decoder
+    connector.kept_paths = paths_to_keep(decoder)
+    policy.model.actiondist_is_ready = True
 
 
 def refuse_filter(observation_filter: str) -> None:
@@ -80,21 +103,9 @@ def refuse_filter(observation_filter: str) -> None:
 
 
 def refuse_unguarded() -> None:
-    policy = calling_policy()
+    policy = calling_policy("the callbacks of configure() are in place, without which there are no metrics")
     if policy is not None and not getattr(policy.config["callbacks"], "guards_masks", False):
         raise ValueError("The callbacks were replaced after configure(), which needs its own. Call it last.")
-
-
-def calling_policy() -> Policy | None:
-    """The policy that is being built. Only for where no callback of ours runs, since RLlib then offers nothing else."""
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), Policy):
-        frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
-
-
-def uses_vtrace(policy: Policy | None) -> bool:
-    return isinstance(policy, (APPOTorchPolicy, ImpalaTorchPolicy))
 
 
 def refuse_actions(action_space: Space[Any], head: Any) -> None:

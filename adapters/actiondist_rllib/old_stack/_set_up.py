@@ -9,8 +9,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.policy import PolicySpec
 
 from actiondist_rllib._settings import Options
-from actiondist_rllib._stored import HeadModel, Inner
-from actiondist_rllib.old_stack._model import DISTRIBUTION
+from actiondist_rllib.old_stack._model import DISTRIBUTION, HeadModel, Inner
 
 # These belong to the inner model. Around ours, an LSTM would come after the mask and lose it.
 _INNER_KEYS = ("custom_model", "custom_model_config", "use_lstm", "use_attention")
