@@ -19,7 +19,6 @@ from torch.distributions import Distribution
 import actiondist
 import actiondist_gym
 from actiondist_rllib import configure
-from actiondist_rllib._serving import LoadedPolicy
 from tests.envs import Pairs
 from tests.rllib.helpers import lone_module, module_logits, observations, quick
 from tests.stored.programs import Dial
@@ -100,7 +99,11 @@ def test_the_released_attributes():
 
 
 def test_the_methods_of_what_load_policy_gives():
-    methods = {name: signature(method) for name, method in vars(LoadedPolicy).items() if not name.startswith("_")}
+    methods = {
+        name: signature(method)
+        for name, method in vars(actiondist_gym.LoadedPolicy).items()
+        if not name.startswith("_")
+    }
     assert methods == {
         "act": "(self, obs, *, greedy=True)",
         "distribution": "(self, obs)",
@@ -136,7 +139,7 @@ def test_a_framework_adapter_imports_only_public_names(adapter):
     ours = [(m, name) for m, name in imports(adapter) if m.startswith("actiondist") and m.split(".")[0] != adapter]
     assert ours
     for module, name in ours:
-        assert module in ("actiondist", "actiondist_gym"), module
+        assert module in ("actiondist", "actiondist.authoring", "actiondist_gym"), module
         assert name in importlib.import_module(module).__all__, name
 
 

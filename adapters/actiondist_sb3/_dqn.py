@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from typing import Any
 
 import cloudpickle
@@ -11,28 +12,37 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize, is_vecenv_wrapped, unwrap_vec_normalize
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor
 
-from actiondist_sb3._algorithm import calling_algorithm, record_metrics
-from actiondist_sb3._policy import ActorWithHead, WithDecoder, default_extractor, policy_class, with_advice
+from actiondist_sb3._algorithm import building_algorithm, refuse_maskable_callback, running_algorithm
+from actiondist_sb3._extractors import default_extractor
+from actiondist_sb3._metrics import MetricsLog
+from actiondist_sb3._normalize import normalize_for_replay
+from actiondist_sb3._policy import ActorWithHead, WithDecoder, policy_class, with_advice
+from actiondist_sb3._vec_mask import MASK_KEY, VecMaskInObservation
 
 
 class MaskedQPolicy(WithDecoder, DQNPolicy):
     """Comes before any DQN policy, and hooks a decoder to its two networks."""
 
+    _is_checked = False
+
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], *args: Any, options: Any = None, **kwargs: Any
     ) -> None:
-        if not isinstance(algorithm := calling_algorithm("_setup_model"), MaskedDQN | None):
-            raise ValueError(f"{type(algorithm).__name__} would explore without the mask. Use MaskedDQN.load.")
+        _refuse_stock(building_algorithm(self))
         self._set_up_decoder(observation_space, action_space, options, q_values=True)
         super().__init__(observation_space, spaces.Discrete(self.decoder.table.size), *args, **kwargs)
         self.action_space = action_space
         # A replayed next observation may be a final one. Its value is then taken over all actions.
         self.q_net.register_forward_hook(_mask)
         self.q_net_target.register_forward_hook(_mask_tolerantly)
+        self._metrics_log = MetricsLog()
 
     def make_q_net(self) -> Any:
         network = super().make_q_net()
@@ -42,8 +52,20 @@ class MaskedQPolicy(WithDecoder, DQNPolicy):
     def _predict(self, obs: Any, deterministic: bool = True) -> Tensor:
         return self.decoder.table.action(self.q_net(obs).argmax(-1))
 
+    def set_training_mode(self, mode: bool) -> None:
+        if mode and not self._is_checked:  # it may have been built alone, and then been given to an algorithm
+            algorithm = running_algorithm(self)
+            _refuse_stock(algorithm)
+            self._is_checked = algorithm is not None
+        super().set_training_mode(mode)
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"options": cloudpickle.dumps(self._options)}
+
+
+def _refuse_stock(algorithm: BaseAlgorithm | None) -> None:
+    if algorithm is not None and not isinstance(algorithm, MaskedDQN):
+        raise ValueError(f"{type(algorithm).__name__} would explore without the mask. Use MaskedDQN.load.")
 
 
 def _mask(network: Any, inputs: tuple[Any], q: Tensor) -> Tensor:
@@ -90,12 +112,48 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
         if not issubclass(theirs, MaskedQPolicy):
             bases = (MaskedQPolicy,) if theirs is DQNPolicy else (MaskedQPolicy, theirs)
             self.policy_class = policy_class(options, bases)
+        self._refuse_unsupported_buffer()
         super()._setup_model()
         buffer: Any = self.replay_buffer
         if not isinstance(self.action_space, spaces.Discrete) or self.action_space.start:  # it keeps their numbers
             buffer.action_space, buffer.action_dim = spaces.Discrete(self.policy.decoder.table.size), 1
             if buffer.actions.shape[-1] != 1 or buffer.actions.dtype != np.int64:
                 buffer.actions = np.zeros((*buffer.actions.shape[:2], 1), np.int64)
+
+    def _refuse_unsupported_buffer(self) -> None:
+        if self.replay_buffer_class is not None or not isinstance(self.observation_space, spaces.Dict):
+            return
+        for name, is_set in (("n_steps", self.n_steps > 1), ("optimize_memory_usage", self.optimize_memory_usage)):
+            if is_set:
+                raise ValueError(
+                    f"Stable-Baselines3 has no {name} for Dict observations, such as those with a mask. Drop it, or "
+                    "put the mask in a Box observation and read it with policy_for(mask_fn=...)."
+                )
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._vec_normalize_env = normalize_for_replay(self.env)
+        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        refuse_maskable_callback(callback)
+        return total_timesteps, callback
+
+    def get_vec_normalize_env(self) -> VecNormalize | None:
+        if self.env is None:
+            return None
+        return unwrap_vec_normalize(self.env)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: Any = None) -> None:
+        if any(info.get("TimeLimit.truncated") and MASK_KEY not in info for info in infos):
+            self._warn_of_lost_final_mask()
+        super()._update_info_buffer(infos, dones)
+
+    def _warn_of_lost_final_mask(self) -> None:
+        if self.env is not None and is_vecenv_wrapped(self.env, VecMaskInObservation):
+            warnings.warn(
+                "This VecEnv resets a truncated episode before its last mask can be read, so the target there is over "
+                f"all actions, illegal ones too. Put that mask in info[{MASK_KEY!r}], or wrap each environment in "
+                "MaskInObservation.",
+                stacklevel=1,
+            )
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
@@ -131,5 +189,9 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         result = super().collect_rollouts(*args, **kwargs)
-        record_metrics(self.policy.decoder, self.logger)
+        self.policy._metrics_log.preview(self.policy.decoder, self.logger)
         return result
+
+    def dump_logs(self) -> None:
+        self.policy._metrics_log.record_before_writing(self.policy.decoder, self.logger)
+        super().dump_logs()

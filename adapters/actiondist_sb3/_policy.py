@@ -6,51 +6,34 @@ import abc
 import contextlib
 import copy
 import copyreg
+import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import cloudpickle
 import torch
 from gymnasium import Space, spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
 
-from actiondist import Head
-from actiondist_gym import Decoder, Force
-from actiondist_sb3._algorithm import calling_algorithm, record_metrics, refuse_unsuitable
+from actiondist.authoring import can_check
+from actiondist_gym import Decoder
+from actiondist_sb3._algorithm import (
+    building_algorithm,
+    refuse_callers_callbacks,
+    refuse_unsuitable,
+    running_algorithm,
+)
+from actiondist_sb3._extractors import build_extractor, default_extractor
+from actiondist_sb3._metrics import MetricsLog
+
+# A batch of tensors, or a dict of them.
+Observation: TypeAlias = Any
 
 # The Decoder's arguments, in the order in which they are stored. Format 1 has the first three.
 _OPTIONS = ("head", "transforms", "mask_key", "mask_fn", "logits_fn", "force", "feature_keys")
-
-
-def policy_for(
-    head: Head | None = None,
-    *,
-    transforms: Any = (),
-    mask_key: str | None = Decoder.KEY_IF_PRESENT,
-    mask_fn: Callable[[Any], Any] | None = None,
-    logits_fn: Callable[[Tensor, Any], Tensor] | None = None,
-    force: Force | None = None,
-    feature_keys: Sequence[str] | None = None,
-    recurrent: bool = False,
-) -> type[ActorCriticPolicy]:
-    """A policy class for stock PPO, A2C and TRPO, as in `PPO(policy_for(), env)`, and for `MaskedDQN`.
-
-    With `recurrent`, it is for sb3-contrib's RecurrentPPO. The other arguments are those of `actiondist_gym.Decoder`.
-    Each model gets its own copy of them.
-    """
-    transforms = list(transforms) if isinstance(transforms, Iterator) else transforms
-    if head is not None and (transforms or not hasattr(head, "distribution")):
-        raise ValueError(f"Pass either a head or transforms, not {head!r} and {transforms!r}.")
-    options = (head, transforms, mask_key, mask_fn, logits_fn, force, feature_keys)
-    if not recurrent:
-        return policy_class(options)
-    from actiondist_sb3._recurrent import RecurrentHeadPolicy  # which needs sb3-contrib
-
-    return policy_class(options, (RecurrentHeadPolicy,))
 
 
 class PolicyClass(abc.ABCMeta):
@@ -97,12 +80,6 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         return self.distribution.entropy()
-
-
-def default_extractor(space: Space[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return CombinedExtractor
-    return NatureCNN if is_image_space(space) else FlattenExtractor
 
 
 @contextlib.contextmanager
@@ -152,27 +129,34 @@ class WithDecoder(BasePolicy):
         if isinstance(space, spaces.Dict):
             keys: Sequence[Any] = self.decoder.feature_keys or ()
             space = spaces.Dict([(key, space[key]) for key in keys])
-        return self.features_extractor_class(space, **self.features_extractor_kwargs)
+        return build_extractor(self.features_extractor_class, space, self.features_extractor_kwargs)
 
 
 class ActorWithHead(WithDecoder, ActorCriticPolicy):
     _is_recurrent = False
+    _is_in_rollout = False  # since the last update
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], *args: Any, options: Any = None, **kwargs: Any
     ) -> None:
-        refuse_unsuitable(self._is_recurrent, self.default_options[0])
+        self._refuse_unsuitable(building_algorithm(self))
         if kwargs.get("use_sde"):
             raise ValueError("A head does its own exploring, so policy_for works only without gSDE. Drop use_sde.")
         self._set_up_decoder(observation_space, action_space, options, q_values=False)
         if not type(self)._get_action_dist_from_latent.__module__.startswith(("stable_baselines3", "actiondist_sb3")):
             warnings.warn("_get_action_dist_from_latent is never called. Pass a head or a logits_fn.", stacklevel=2)
+        _warn_of_unused_std(kwargs.get("log_std_init", 0.0), action_space)
         kwargs.setdefault("features_extractor_class", default_extractor(observation_space))
         # The base class sizes a distribution of its own from the action space, and takes only flat ones.
         super().__init__(observation_space, spaces.Discrete(self.decoder.head.param_size), *args, **kwargs)
         self.action_space = action_space
-        padding = self.decoder.distribution(self.decoder.head.padding_logits(torch.zeros(())))
-        self._example = torch.as_tensor(padding.placeholder)
+        self._example = torch.as_tensor(self.decoder.padding.action)
+        self._metrics_log = MetricsLog()
+
+    def _refuse_unsuitable(self, algorithm: BaseAlgorithm | None) -> None:
+        """A policy that is built with no algorithm is checked when one first trains it."""
+        if algorithm is not None:
+            refuse_unsuitable(algorithm, self._is_recurrent, self.default_options[0])
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)
@@ -188,40 +172,77 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
         return super()._get_constructor_parameters() | extra
 
     def set_training_mode(self, mode: bool) -> None:
-        if mode and (algorithm := calling_algorithm("train")) is not None:  # so a rollout has just ended
-            record_metrics(self.decoder, algorithm.logger)
+        if mode:
+            self._end_rollout()
         super().set_training_mode(mode)
 
-    def _policy(self, latent: Tensor, obs: Any, is_rollout: bool = False) -> Distribution:
+    def _end_rollout(self) -> None:
+        algorithm = running_algorithm(self)
+        self._refuse_unsuitable(algorithm)
+        if algorithm is not None:
+            self._metrics_log.record_rollout(self.decoder, algorithm.logger)
+        elif self._is_in_rollout:
+            warnings.warn(
+                "This policy is trained outside a Stable-Baselines3 algorithm, so its metrics are not logged. Get "
+                "them from policy.decoder.meter.read().metrics().",
+                stacklevel=3,
+            )
+        self._is_in_rollout = False
+
+    def _policy(self, latent: Tensor, obs: Observation, is_rollout: bool = False) -> Distribution:
         params = self.action_net(latent)
         with with_advice(self.decoder, obs):
             policy = self.decoder.policy(params, obs)
         if is_rollout and not torch.is_grad_enabled():
-            self.decoder.meter.add(self.decoder.policy, params, obs)
+            self._count_step(params, obs)
         return Distribution(policy, self._example.dtype)
+
+    def _count_step(self, params: Tensor, obs: Observation) -> None:
+        if not self._is_in_rollout and not torch.compiler.is_compiling():
+            refuse_callers_callbacks(self)
+            self._is_in_rollout = True
+        self.decoder.meter.add(self.decoder.policy, params, obs)
+
+    def _check_stored(self, log_prob: Tensor, actions: Tensor) -> None:
+        is_learning = self.training or torch.is_grad_enabled()  # anyone else may want an illegal action's -inf
+        if is_learning and can_check(log_prob) and not log_prob.isfinite().all():
+            is_users_data = running_algorithm(self) is None
+            self.decoder.check_stored(log_prob, actions, offline=is_users_data)
+
+    def _features(self, obs: Observation) -> tuple[Tensor, Tensor]:
+        """The actor's and the critic's."""
+        features = self.extract_features(obs)
+        if isinstance(features, tuple):
+            return features
+        return features, features
+
+    def _values(self, features: Tensor) -> Tensor:
+        return self.value_net(self.mlp_extractor.forward_critic(features))
+
+
+def _warn_of_unused_std(log_std_init: float, action_space: Space[Any]) -> None:
+    if log_std_init != 0 and isinstance(action_space, spaces.Box):
+        warnings.warn(
+            f"log_std_init={log_std_init} has no effect, because the head makes the standard deviations. Pass "
+            f"GaussianHead(..., scale={math.exp(log_std_init):.3g}), or add it to their scores with logits_fn: under "
+            "GaussianHead and BoundedHead they are the second half.",
+            stacklevel=3,
+        )
 
 
 class HeadPolicy(ActorWithHead):
-    def forward(self, obs: Any, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, obs: Observation, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         for_actor, for_critic = self._features(obs)
         distribution = self._policy(self.mlp_extractor.forward_actor(for_actor), obs, is_rollout=True)
         actions = distribution.get_actions(deterministic)
         return actions, self._values(for_critic), distribution.log_prob(actions)
 
-    def evaluate_actions(self, obs: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate_actions(self, obs: Observation, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         for_actor, for_critic = self._features(obs)
         distribution = self._policy(self.mlp_extractor.forward_actor(for_actor), obs).along(actions)
         log_prob = distribution.log_prob(actions)
-        if self.training:
-            self.decoder.check_stored(log_prob, actions)
+        self._check_stored(log_prob, actions)
         return self._values(for_critic), log_prob, distribution.entropy()
 
-    def get_distribution(self, obs: Any) -> Any:
+    def get_distribution(self, obs: Observation) -> Any:
         return self._policy(self.mlp_extractor.forward_actor(self._features(obs)[0]), obs)
-
-    def _features(self, obs: Any) -> tuple[Tensor, Tensor]:
-        features = self.extract_features(obs)
-        return features if isinstance(features, tuple) else (features, features)
-
-    def _values(self, features: Tensor) -> Tensor:
-        return self.value_net(self.mlp_extractor.forward_critic(features))
