@@ -33,8 +33,10 @@ scores = torch.zeros(300, 144, requires_grad=True)
 mask = (torch.arange(144) < 2).repeat(300, 1)
 expected = torch.full((300,), math.log(2))
 exported = torch.export.export(Entropy(), (scores, ~mask), strict=False).module()
-traced = torch.jit.trace(entropy, (scores.detach(), ~mask))
-for function in (entropy, torch.vmap(entropy), exported, traced):
+functions = [entropy, torch.vmap(entropy), exported]
+if hasattr(torch.jit, "trace"):  # which the newest torch has dropped
+    functions.append(torch.jit.trace(entropy, (scores.detach(), ~mask)))
+for function in functions:
     torch.testing.assert_close(function(scores, mask), expected)
 torch.testing.assert_close(entropy(scores, LegalIndices([0, 1])), expected)
 (gradient,) = torch.autograd.grad(entropy(scores, mask).sum(), scores)
