@@ -49,6 +49,8 @@ def check_settings(config: AlgorithmConfig) -> None:
         )
     if algorithm == "SAC" and not HAS_DISCRETE_SAC:
         raise ValueError("This version of Ray has no SAC for discrete actions. Upgrade to Ray 2.61, or use DQN.")
+    if algorithm == "SAC" and config.model_config.get("use_lstm"):
+        raise ValueError("RLlib's SAC cannot run an LSTM. Drop use_lstm, or use PPO.")
     if not new_stack:
         check_exploration(config.exploration_config)
 

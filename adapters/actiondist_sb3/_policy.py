@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import cloudpickle
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -200,6 +201,7 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
     def _count_step(self, params: Tensor, obs: Observation) -> None:
         if not self._is_in_rollout and not torch.compiler.is_compiling():
             refuse_callers_callbacks(self)
+            _warn_of_rounding(obs, self.observation_space)
             self._is_in_rollout = True
         self.decoder.meter.add(self.decoder.policy, params, obs)
 
@@ -227,6 +229,20 @@ def _warn_of_unused_std(log_std_init: float, action_space: Space[Any]) -> None:
             f"GaussianHead(..., scale={math.exp(log_std_init):.3g}), or add it to their scores with logits_fn: under "
             "GaussianHead and BoundedHead they are the second half.",
             stacklevel=3,
+        )
+
+
+def _warn_of_rounding(obs: Observation, space: Space[Any]) -> None:
+    """The rollout buffer has the space's dtype, which VecNormalize leaves as it was."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            _warn_of_rounding(obs[key], part)
+    elif np.issubdtype(space.dtype, np.integer) and obs.is_floating_point() and obs.frac().any():
+        warnings.warn(
+            f"An observation in {space} holds fractions, as it does after VecNormalize. Stable-Baselines3 stores it as "
+            "integers, so the learner would get another input than the sampler. Declare it as a float32 Box, for "
+            "example with gymnasium.wrappers.DtypeObservation.",
+            stacklevel=1,
         )
 
 

@@ -23,6 +23,8 @@ Nested: TypeAlias = Any
 
 
 def export_onnx(network: TrainedNetwork, path: str | os.PathLike[str]) -> None:
+    from onnx_ir.passes.common import NameFixPass  # which comes with the extra `onnx`
+
     network.check_exportable()
     obs = map_leaves(_example, None, network.observation_space)
     action = map_leaves(_example, None, network.decoder.action_space)
@@ -39,14 +41,10 @@ def export_onnx(network: TrainedNetwork, path: str | os.PathLike[str]) -> None:
     taken: set[str] = set()
     input_names = _unique([*_names(obs, *obs_prefix), *_names(state, "state_in")], taken)
     output_names = _unique([*_names(action, "action"), *_names(state, "state_out")], taken)
-    torch.onnx.export(
-        program,
-        f=os.fspath(path),
-        input_names=input_names,
-        output_names=output_names,
-        external_data=False,
-        verbose=False,
-    )
+    exported = torch.onnx.export(program, input_names=input_names, output_names=output_names, verbose=False)
+    assert exported is not None
+    NameFixPass()(exported.model)  # a key such as "linear" is also the name of a value inside the graph
+    exported.save(path, external_data=False)
 
 
 class _Greedy(nn.Module):

@@ -10,10 +10,6 @@ from typing import Any
 
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import MeanStdFilter, PrevActionsPrevRewards
-from ray.rllib.connectors.env_to_module.observation_preprocessor import (
-    MultiAgentObservationPreprocessor,
-    SingleAgentObservationPreprocessor,
-)
 from ray.rllib.utils import force_list
 
 from actiondist_rllib._batches import has_rules
@@ -26,14 +22,6 @@ from actiondist_rllib.new_stack.connectors._snapshot import is_users
 from actiondist_rllib.new_stack.connectors._stand_ins import FeatureStacking, FlattenUnlessRead, LiftMask, StateMerger
 
 STAGES = ("env_to_module", "module_to_env", "learner")
-
-# Those that are known to rewrite an episode's latest observation.
-_REWRITERS = (
-    MeanStdFilter,
-    PrevActionsPrevRewards,
-    SingleAgentObservationPreprocessor,
-    MultiAgentObservationPreprocessor,
-)
 
 
 @permanent
@@ -105,7 +93,7 @@ def _for_env_runner(theirs: list[ConnectorV2], options: Options) -> list[Connect
             if has_followers:
                 hide_raw, restore_raw = _hide_and_restore(each, options)
                 connectors.append(hide_raw)
-        elif isinstance(each, PrevActionsPrevRewards) and options.mask_key is not None:
+        elif isinstance(each, PrevActionsPrevRewards):
             only_mask = options.mask_fn is not None and restore_raw is None
             lift = LiftMask(mask_key=options.mask_key, multi_agent=setting(each, "multi_agent"), only_mask=only_mask)
             connectors += [each, lift]
@@ -165,11 +153,14 @@ def _check_frames_are_last(theirs: list[ConnectorV2]) -> None:
     """Stacked frames go straight into the batch, so the sampler would miss a later change that the learner sees."""
     has_stacked = False
     for each in theirs:
-        if has_stacked and isinstance(each, _REWRITERS):
-            raise ValueError(
-                f"{type(each).__name__} comes after FrameStacking, so the learner would see other frames than the "
-                "sampler. Put FrameStacking last."
-            )
+        message = (
+            f"{type(each).__name__} comes after FrameStacking, so only the learner would see what it does to the "
+            "latest observation. Put FrameStacking last."
+        )
+        if has_stacked and isinstance(each, (MeanStdFilter, PrevActionsPrevRewards)):
+            raise ValueError(message)
+        if has_stacked and is_users(type(each)):  # which may leave the observation alone
+            warnings.warn(message, stacklevel=1)
         has_stacked = has_stacked or isinstance(each, FrameStacking)
 
 

@@ -108,7 +108,7 @@ class ServedConnectors:
         episodes = [self._episode(steps) for steps in history]
         connectors = self._connectors
         if self._has_users and not is_step:  # they may keep a state of their own
-            connectors = copy.deepcopy(connectors)
+            connectors = list(map(_copy_of, connectors))
 
         batch: Batch = {}
         arguments = {
@@ -170,6 +170,13 @@ class ServedConnectors:
             raise
         except Exception:  # the environment may never give such an observation
             return
+
+
+def _copy_of(connector: ConnectorV2) -> ConnectorV2:
+    try:
+        return copy.deepcopy(connector)
+    except TypeError:  # it holds a lock, a file or the like
+        return copy.copy(connector)
 
 
 def _choose_agent(agents: list[Hashable], given: Hashable) -> Hashable:

@@ -24,6 +24,8 @@ def is_users(connector_class: type) -> bool:
 class NotGiven:
     """Stands where a connector had `what` in training. Any use of it raises."""
 
+    finalized = False  # by which an episode tells if it holds lists
+
     def __init__(self, what: str) -> None:
         self._what = what
 

@@ -138,11 +138,14 @@ class FeatureStacking(FrameStacking):
 class LiftMask(ConnectorV2):
     """PrevActionsPrevRewards puts the whole observation under a key. This brings a masked one back to the top.
 
+    It also makes that connector keep to its own space, which has a key for the rewards or actions even if it adds
+    none, and in which they are flat and float32.
+
     Args:
         only_mask: Copies the mask to the top and leaves the rest, for a `mask_fn` that looks for it under that key.
     """
 
-    def __init__(self, *, mask_key: str, multi_agent: bool, only_mask: bool = False) -> None:
+    def __init__(self, *, mask_key: str | None, multi_agent: bool, only_mask: bool = False) -> None:
         self._mask_key = mask_key
         self._multi_agent = multi_agent
         self._only_mask = only_mask
@@ -155,11 +158,14 @@ class LiftMask(ConnectorV2):
             original = space[PrevActionsPrevRewards.ORIG_OBS_KEY]
             if is_split(original) and count_key(original, self._mask_key):
                 raise ValueError("PrevActionsPrevRewards would hide the mask here. Put it before MeanStdFilter.")
-        return for_all({agent: self._lift(space, spaces.Dict) for agent, space in given.items()})
+        return for_all({agent: self._lift(_without_empty_parts(space), spaces.Dict) for agent, space in given.items()})
 
     def __call__(self, *, batch: Batch, episodes: Any = (), **kwargs: Any) -> Batch:
         for episode in self.single_agent_episode_iterator(episodes):
-            set_latest(episode, self._lift(episode.get_observations(-1), dict), self.observation_space)
+            obs = dict(episode.get_observations(-1))
+            for key in obs.keys() - {PrevActionsPrevRewards.ORIG_OBS_KEY}:
+                obs[key] = np.ravel(obs[key]).astype(np.float32)
+            set_latest(episode, self._lift(obs, dict), self.observation_space)
         return batch
 
     def _lift(self, obs: Any, kind: Any) -> Any:
@@ -172,6 +178,10 @@ class LiftMask(ConnectorV2):
             return kind({**outer, self._mask_key: original[self._mask_key]})
         del outer[PrevActionsPrevRewards.ORIG_OBS_KEY]
         return kind({**dict(original.items()), **outer})
+
+
+def _without_empty_parts(space: spaces.Dict) -> spaces.Dict:
+    return spaces.Dict([(key, part) for key, part in space.items() if part.shape != (0,)])
 
 
 @permanent
