@@ -5,6 +5,7 @@ no name becomes public by accident. To add to it: python -m tests.test_public_ap
 """
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
@@ -176,10 +177,21 @@ def test_the_gym_adapter_imports_no_private_class_of_a_head_or_a_distribution():
 
 @pytest.mark.parametrize(
     ("package", "allowed"),
-    [("actiondist", {"torch", "numpy"}), ("actiondist_gym", {"torch", "numpy", "gymnasium", "actiondist"})],
+    [("actiondist", {"torch", "numpy"}), ("actiondist_gym", {"torch", "numpy", "gymnasium", "onnx_ir", "actiondist"})],
 )
 def test_imports_run_one_way(package, allowed):
     assert {module.split(".")[0] for module, _ in imports(package)} - sys.stdlib_module_names == allowed | {package}
+
+
+@pytest.mark.parametrize("package", ["actiondist_gym", "actiondist_rllib", "actiondist_sb3"])
+def test_an_adapter_has_no_import_cycle(package):
+    root = Path(importlib.import_module(package).__file__).parent
+    modules = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
+    graph = {}
+    for module, path in modules.items():
+        found = list(imports_in(ast.parse(path.read_text())))
+        graph[module] = modules.keys() & {each for source, name in found for each in (source, f"{source}.{name}")}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == modules.keys()
 
 
 if __name__ == "__main__":

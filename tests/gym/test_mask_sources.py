@@ -144,3 +144,25 @@ def test_other_places_that_are_told():
     with pytest.warns(UserWarning, match="source='action_mask'"):
         check(env)
     assert MaskInObservation(env, source="action_mask").reset()[0]["action_mask"].tolist() == [0, 1]
+
+
+class OwnVector(gym.vector.VectorEnv):
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+
+def test_the_advice_for_a_vector_works_where_a_package_has_its_own():
+    gym.register("Elsewhere-v0", lambda: Elsewhere({"place": "action_masks"}), vector_entry_point=OwnVector)
+    with pytest.raises(TypeError, match=r'vectorization_mode="sync", wrappers=\[MaskInObservation\]'):
+        MaskInObservation(gym.make_vec("Elsewhere-v0", 2))
+    envs = gym.make_vec("Elsewhere-v0", 2, vectorization_mode="sync", wrappers=[MaskInObservation])
+    assert envs.reset(seed=0)[0]["action_mask"].shape == (2, 4)
+
+
+def test_an_attribute_that_is_set_reaches_an_environment_with_several_agents():
+    pytest.importorskip("pettingzoo")
+    from tests.multi_agent_envs import ParallelInfos
+
+    env = ParallelInfos()
+    MaskInObservation(env).unwrapped.level = 3
+    assert env.level == 3

@@ -14,7 +14,7 @@ FORCE = Force(FORCED, in_danger)
 needs_sac = pytest.mark.skipif(not HAS_DISCRETE_SAC, reason="this Ray has no discrete SAC")
 SAC = pytest.param("SAC", marks=needs_sac)
 
-_CONFIGS = {
+CONFIGS = {
     "PPO": ppo.PPOConfig,
     "APPO": appo.APPOConfig,
     "IMPALA": impala.IMPALAConfig,
@@ -28,7 +28,7 @@ _CONFIGS = {
 def quick(algorithm="PPO", stack="new", env=Pairs, model=None, **env_config):
     if algorithm == "DQN" and not REPLAYS_NESTED_OBSERVATIONS and env_config.get("mask", True):
         pytest.skip("this Ray cannot replay Dict observations")
-    config = _CONFIGS[algorithm]().environment(env, env_config=env_config).debugging(seed=0)
+    config = CONFIGS[algorithm]().environment(env, env_config=env_config).debugging(seed=0)
     config.env_runners(num_env_runners=0, num_envs_per_env_runner=4).learners(num_learners=0)
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=256)
     config.reporting(metrics_num_episodes_for_smoothing=20).training(gamma=0.3)

@@ -5,11 +5,12 @@ import functools
 import pytest
 import torch
 from ray import tune
+from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAgentObservationPreprocessor
 
 from actiondist import AutoregressiveHead, Ordinal
 from actiondist_rllib import configure, load_policy
 from tests.envs import Pairs
-from tests.rllib.helpers import FORCE, learns, module_logits, observations, quick
+from tests.rllib.helpers import FORCE, learner_of, learns, module_logits, observations, quick
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +35,12 @@ def record(local_ray, tmp_path_factory):
     return record
 
 
-def student(algorithm, mask, folder):
+def student(algorithm, mask, folder, evaluation_interval=1000):
     config = quick(algorithm, mask=mask, danger=True).training(lr=0.1, train_batch_size_per_learner=128)
-    config.evaluation(evaluation_interval=1000, evaluation_duration=20, evaluation_config={"explore": False})
+    env = Pairs({"mask": mask})
+    config.environment(observation_space=env.observation_space, action_space=env.action_space)
+    config.evaluation(evaluation_duration=20, evaluation_config={"explore": False})
+    config.evaluation_interval = evaluation_interval
     config.reporting(min_sample_timesteps_per_iteration=0)
     return config.offline_data(
         input_=[str(folder)],
@@ -77,3 +81,33 @@ def test_an_illegal_action_in_the_data(build, record):
     built = build(configure(student("BC", "joint", record("joint")), mask_fn=ban_first_row))
     with pytest.raises(ValueError, match=r"offline data holds the action \[0, \d\]"):
         built.train()
+
+
+class Doubles(SingleAgentObservationPreprocessor):
+    def preprocess(self, observation, episode):
+        return observation | {"features": 2 * observation["features"]}
+
+
+@pytest.mark.parametrize("algorithm", ["BC", "MARWIL"])
+@pytest.mark.slow
+def test_a_checkpoint_is_served_behind_its_connectors(build, record, algorithm, tmp_path):
+    def config(evaluation_interval):
+        config = student(algorithm, "joint", record("joint"), evaluation_interval)
+        return configure(config.env_runners(env_to_module_connector=lambda *_: Doubles()))
+
+    build(config(None)).save(str(tmp_path / "without"))
+    with pytest.raises(ValueError, match=r"RLlib did not save.*evaluation_interval=1"):
+        load_policy(tmp_path / "without")
+
+    built = build(config(1))
+    built.save(str(tmp_path / "with"))
+    obs = observations(Pairs())
+    expected = module_logits(learner_of(built).module["default_policy"], obs | {"features": 2 * obs["features"]})
+    torch.testing.assert_close(load_policy(tmp_path / "with").distribution(obs).logits, expected.log_softmax(-1))
+
+
+def test_a_checkpoint_without_connectors_needs_no_evaluation_runner(build, record, tmp_path, recwarn):
+    build(configure(student("BC", "joint", record("joint"), evaluation_interval=None))).save(str(tmp_path))
+    obs, _ = Pairs().reset(seed=0)
+    assert obs["action_mask"][tuple(load_policy(tmp_path).act(obs))]
+    assert not [each for each in recwarn if "connectors" in str(each.message)]
