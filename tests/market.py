@@ -37,7 +37,7 @@ class Market(gym.Env):
         dtype: The observation's. "whole float32" has the values of "int32".
         actions: "item" or "amount".
         mask: "observation", "mask_fn", "method", or None, with which every action is legal.
-        weather_only: Leaves out the other features.
+        weather_map: Shows only the weather, as an image of one pixel.
         log: A folder for `read_log`.
     """
 
@@ -46,7 +46,7 @@ class Market(gym.Env):
         self.is_whole = config["dtype"].startswith("whole")
         self.is_amount = config["actions"] == "amount"
         self.mask = config["mask"]
-        self.width = 1 if config.get("weather_only") else WIDTH
+        self.shape = (1, 1, 1) if config.get("weather_map") else (WIDTH,)
         self.log = config.get("log")
         self.agent = agent
         self.random = np.random.default_rng(list(str(agent).encode()))
@@ -59,7 +59,7 @@ class Market(gym.Env):
             self.mask_space = spaces.Dict(high=spaces.Box(0, MAX_AMOUNT, (1,), self.dtype))
         if self.mask == "method":
             self.action_masks = self._affordable
-        self.observation_space = spaces.Box(-1000, 1000, (self.width,), self.dtype)
+        self.observation_space = spaces.Box(-1000, 1000, self.shape, self.dtype)
         if self.mask == "observation":
             self.observation_space = spaces.Dict({"features": self.observation_space, "action_mask": self.mask_space})
 
@@ -101,7 +101,7 @@ class Market(gym.Env):
         features = np.array([*prices, cash, weather]).astype(self.dtype)
         self.prices = features[:ITEMS]
         self.cash = features[ITEMS]
-        self.obs = features[-self.width :]
+        self.obs = features[-np.prod(self.shape) :].reshape(self.shape)
         if self.mask == "observation":
             mask = self._affordable()
             self.obs = {"features": features, "action_mask": mask if self.is_amount else mask.astype(np.int8)}

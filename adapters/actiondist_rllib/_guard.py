@@ -73,6 +73,13 @@ class Guard(RLlibCallback):
         take_charge(policy_id, policy)
         super().on_create_policy(policy_id=policy_id, policy=policy)
 
+    def on_postprocess_trajectory(self, *, postprocessed_batch: Any, **kwargs: Any) -> None:
+        # To cut an LSTM's minibatches, the old stack takes `len` of the first column, which must not be a dict.
+        for column in ("obs", "new_obs"):
+            if column in postprocessed_batch:
+                postprocessed_batch[column] = postprocessed_batch.pop(column)
+        super().on_postprocess_trajectory(postprocessed_batch=postprocessed_batch, **kwargs)
+
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         for config in filter(None, [algorithm.config, algorithm.evaluation_config]):
             new_stack = config.enable_rl_module_and_learner

@@ -80,7 +80,7 @@ def refusals_of(case):
         "Put FrameStacking last": case.first == "frames" and case.second in ("filter", "actions", "own"),
         "SAC cannot run an LSTM": case.algorithm == "SAC" and case.lstm,
         "FrameStacking does not stack the next observations": case.replays and "frames" in case.connectors,
-        "DQN|SAC|Q-value": case.replays and case.actions == "amount",
+        "DQN and SAC|Q-value": case.replays and case.actions == "amount",
         "observation_filter would also rescale": case.is_old and not case.bare and case.mask and case.connectors,
         "would ignore the observation's action_mask": case.bare and case.mask,
         "no SAC for discrete actions": case.algorithm == "SAC" and not HAS_DISCRETE_SAC,
@@ -141,7 +141,7 @@ class Seasons(WithGain):
         if "action_mask" in path:
             return values
         values = np.array(values)
-        values[-1] += self.gain * time
+        values.flat[-1] += self.gain * time
         return values
 
 
@@ -181,8 +181,12 @@ def stock_config(case, connectors=None, **env_config):
         return config
 
     config.learners(num_learners=0)
+    model = {}
     if case.lstm:
-        config.rl_module(model_config={"use_lstm": True, "max_seq_len": 20})
+        model |= {"use_lstm": True, "max_seq_len": 20}
+    if env_config.get("weather_map"):
+        model["conv_filters"] = [[256, 1, 1]]
+    config.rl_module(model_config=model)
     if case.connectors:
         config.env_runners(env_to_module_connector=connectors_for(connectors or case.connectors, case.agents))
     if "frames" in case.connectors:

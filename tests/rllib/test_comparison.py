@@ -3,6 +3,9 @@
 The environment keeps a log of its own, and hooks on the network's layers record what goes in and out of it.
 """
 
+import logging
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -24,7 +27,8 @@ REFUSED = [case for case in CASES if refusals_of(case)]
 UNMASKED = [
     case._replace(mask=None, actions="item", remote=False)
     for case in WORKING
-    if case.connectors not in (["actions", "frames"], ["frames", "flatten"])  # which stock RLlib cannot run
+    if case.connectors
+    not in (["actions", "frames"], ["frames", "flatten"], ["flatten", "frames"])  # which stock RLlib cannot run
 ]
 
 # What `make test` runs.
@@ -42,16 +46,16 @@ class Tap:
     def __init__(self, network):
         self.inputs = []
         self.scores = []
-        self._is_first = True
         for layer in network.modules():
             if isinstance(layer, nn.Linear):
                 layer.register_forward_hook(self._record)
-        layers = [layer for layer in network.modules() if isinstance(layer, (nn.Linear, nn.LSTM))]
-        for layer in layers:
-            layer.register_forward_pre_hook(self._record_input)
+            if isinstance(layer, (nn.Linear, nn.LSTM, nn.Conv2d)):
+                layer.register_forward_pre_hook(self._record_input)
 
     def _record_input(self, layer, inputs):
-        if inputs[0].shape[-1] < 256:  # which is the width of every hidden layer
+        if isinstance(layer, nn.Conv2d):
+            self.inputs.append(inputs[0].detach().flatten(1).clone())
+        elif inputs[0].shape[-1] < 256:  # which is the width of every hidden layer
             self.inputs.append(inputs[0].detach().flatten(0, -2).clone())
 
     def _record(self, layer, inputs, output):
@@ -254,12 +258,16 @@ def inputs_under(algorithm):
 @pytest.mark.parametrize("case", slow_except(UNMASKED_SAMPLE + UNMASKED, *UNMASKED_SAMPLE), ids=name_of)
 def test_with_no_mask_the_network_gets_its_stock_input(build, case):
     connectors = case.connectors
-    if "actions" in connectors and connectors[-1] != "flatten":  # RLlib's encoders take no Dict
+    if connectors == ["filter", "frames"]:  # which stock RLlib runs only for one agent
+        case = case._replace(agents=False)
+    if connectors == ["actions", "filter"]:  # RLlib's filter does not take that Dict
+        connectors = ["actions", "flatten", "filter"]
+    elif "actions" in connectors and connectors[-1] != "flatten":  # and its encoders take none
         connectors = [*connectors, "flatten"]
-    env_config = {"weather_only": "frames" in connectors}  # it stacks only a last dimension of size 1
+    env_config = {"weather_map": "frames" in connectors}  # it stacks only images
     stock_case = case
-    if case.dtype == "int32" and "filter" in connectors and not case.is_old:
-        stock_case = case._replace(dtype="whole float32")  # or RLlib would round the normalised values to integers
+    if case.dtype == "int32" and not case.is_old:  # its encoders take no integers, and its filter would round to them
+        stock_case = case._replace(dtype="whole float32")
     stock = stock_config(stock_case, connectors, **env_config)
 
     # The check would take a step of its own.
@@ -270,7 +278,12 @@ def test_with_no_mask_the_network_gets_its_stock_input(build, case):
 
 @pytest.mark.filterwarnings("error:.*comes after FrameStacking")
 @pytest.mark.parametrize("case", slow_except(REFUSED), ids=name_of)
-def test_what_cannot_work_is_refused(build, case):
-    (pattern,) = refusals_of(case)
-    with pytest.raises(Exception, match=pattern):
+def test_what_cannot_work_is_refused(build, case, caplog):
+    """If a remote env runner cannot be built, RLlib logs its error, and then raises one of its own."""
+    logger = logging.getLogger("ray.rllib.env.env_runner_group")
+    logger.addHandler(caplog.handler)
+    with pytest.raises((ValueError, UserWarning, IndexError)) as error:
         build(our_config(case)).train()
+    logger.removeHandler(caplog.handler)
+    (pattern,) = refusals_of(case)
+    assert re.search(pattern, caplog.text if error.type is IndexError else str(error.value))

@@ -42,8 +42,11 @@ def for_all(agent_spaces: AgentSpaces) -> Any:
     return spaces.Dict(agent_spaces)  # type: ignore[arg-type]
 
 
-def set_latest(episode: Any, obs: Observation, space: Space[Any]) -> None:
+def set_latest(episode: Any, obs: Observation, space: Any) -> None:
+    """`space` is the connector's, which with several agents holds that of each."""
     episode.set_observations(at_indices=-1, new_data=obs)
+    if episode.agent_id is not None:
+        space = space[episode.agent_id]
     episode.observation_space = space
 
 
