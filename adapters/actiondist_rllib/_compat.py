@@ -66,7 +66,7 @@ def as_dict(model_config: Any) -> dict[str, Any]:
 
 def has_default_filters(shape: tuple[int, ...]) -> bool:
     with contextlib.suppress(ValueError):
-        return bool(get_filter_config(shape))
+        return len(shape) == 3 and bool(get_filter_config(shape))
     return False
 
 

@@ -18,6 +18,7 @@ from actiondist_rllib._permanent import permanent
 from actiondist_rllib.new_stack._dqn import QLearner
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted
 from actiondist_rllib.new_stack._sac import SoftQInputs
+from actiondist_rllib.new_stack.connectors._last import fetch_snapshots
 from actiondist_rllib.new_stack.connectors._pipeline import STAGES, Pipeline
 from actiondist_rllib.new_stack.connectors._stand_ins import MIN_LOOKBACK, lookback_of
 from actiondist_rllib.old_stack._model import DISTRIBUTION, HeadModel
@@ -112,6 +113,8 @@ class Guard(RLlibCallback):
 
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
         result[METRICS_KEY] = collect(algorithm.env_runner_group)
+        if algorithm.config.enable_rl_module_and_learner and algorithm.env_runner_group:
+            fetch_snapshots(algorithm)
         super().on_train_result(algorithm=algorithm, result=result, **kwargs)
 
     def on_evaluate_end(self, *, algorithm: Any, evaluation_metrics: dict[str, Any], **kwargs: Any) -> None:

@@ -189,7 +189,8 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         result = super().collect_rollouts(*args, **kwargs)
-        self.policy._metrics_log.preview(self.policy.decoder, self.logger)
+        is_last = self.num_timesteps >= self._total_timesteps or not result.continue_training
+        self.policy._metrics_log.preview(self.policy.decoder, self.logger, exact=is_last)
         return result
 
     def dump_logs(self) -> None:

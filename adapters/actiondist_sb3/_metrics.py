@@ -17,6 +17,7 @@ class MetricsLog:
 
     def __init__(self) -> None:
         self._totals: Any = None  # those behind the latest metrics
+        self._is_preview = False  # whether the meter still holds them
 
     def record_rollout(self, decoder: Decoder, logger: Logger) -> None:
         """For an algorithm that does not say when it writes, which may be after several rollouts."""
@@ -26,15 +27,23 @@ class MetricsLog:
         self._record(totals, logger)
 
     def record_before_writing(self, decoder: Decoder, logger: Logger) -> None:
+        self._forget_if_written(decoder, logger)
         self._record(_take(decoder), logger)
+        self._is_preview = False
 
-    def preview(self, decoder: Decoder, logger: Logger) -> None:
-        """Keeps recent figures in the logger for callbacks to read, without counting on every call."""
-        totals = decoder.meter.read(exact=not _holds_metrics(logger))
+    def preview(self, decoder: Decoder, logger: Logger, exact: bool) -> None:
+        """Keeps figures in the logger for callbacks to read or write. Unless `exact`, they lack the latest steps."""
+        self._forget_if_written(decoder, logger)
+        self._is_preview = True
+        totals = decoder.meter.read(exact=exact or not _holds_metrics(logger))
         if totals.rows or self._totals is None:
             self._record(totals, logger)
         else:
             self._record(self._totals, logger)
+
+    def _forget_if_written(self, decoder: Decoder, logger: Logger) -> None:
+        if self._is_preview and not _holds_metrics(logger):
+            decoder.meter.clear()
 
     def _record(self, totals: Any, logger: Logger) -> None:
         self._totals = totals

@@ -17,6 +17,7 @@ import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
 from actiondist.authoring import can_check
@@ -94,6 +95,19 @@ def with_advice(decoder: Decoder, obs: Any) -> Iterator[None]:
         raise ValueError(f"{error} If VecNormalize is on, leave {key!r} out of its norm_obs_keys.") from None
 
 
+def _build_decoder(observations: Space[Any], actions: Space[Any], options: dict[str, Any]) -> Decoder:
+    try:
+        return Decoder(observations, actions, **options)
+    except ValueError as error:
+        mask_space = getattr(observations, "spaces", {}).get(options["mask_key"])
+        if mask_space is None or not is_image_space(mask_space):
+            raise
+        raise ValueError(
+            f"{error} The mask's space passes for an image, so VecTransposeImage may have moved its last axis to the "
+            "front. Declare it as MultiBinary."
+        ) from None
+
+
 class WithDecoder(BasePolicy):
     """Shows a policy's network only the features."""
 
@@ -115,7 +129,7 @@ class WithDecoder(BasePolicy):
                 "MultiDiscrete(nvec.ravel()) and reshape the action in the environment, or use FlattenActions."
             )
         # Not as a submodule: its parts are registered under the keys that saved models have.
-        vars(self)["decoder"] = decoder = Decoder(observations, actions, **given)
+        vars(self)["decoder"] = decoder = _build_decoder(observations, actions, given)
         decoder.rehearse(q_values=q_values)
         if decoder.changes_nothing and given["head"] is None and given["mask_key"] and not given.get("feature_keys"):
             warnings.warn(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import CallbackList, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -218,3 +218,37 @@ def test_maskable_eval_callback_is_refused_before_it_fails(make):
     callback = EvalCallback(Monitor(Pairs()), eval_freq=32, verbose=0)
     make(Pairs()).learn(64, callback)
     assert callback.best_mean_reward >= 0
+
+
+def test_dqn_counts_each_step_once_when_a_callback_writes_the_log():
+    class Writes(BaseCallback):
+        def _on_step(self):
+            if self.n_calls % 300 == 0:
+                self.logger.dump()
+            return True
+
+    class Stages(Counter):
+        """Its first 300 steps are forced."""
+
+        def step(self, action):
+            self.t += 1
+            return np.float32([min(self.t, 300)]), 0.0, False, False, {}
+
+    model = MaskedDQN(policy_for(force=Force(0, lambda obs: obs[:, 0] < 300)), Stages(), learning_starts=1000)
+    model.set_logger(Logger(None, [written := Rows()]))
+    model.learn(900, Writes())
+    first, second, third = (row["actiondist/forced_fraction"] for row in written.rows)
+    assert (first, third) == (1, 0)
+    assert second <= 64 / 300
+
+
+def test_a_mask_that_passes_for_an_image():
+    class Cube(gym.Env):
+        action_space = gym.spaces.MultiDiscrete([4, 4, 3])
+
+        def __init__(self, mask_space):
+            self.observation_space = gym.spaces.Dict(x=gym.spaces.Box(0, 1), action_mask=mask_space)
+
+    with pytest.raises(ValueError, match=r"VecTransposeImage.*Declare it as MultiBinary"):
+        PPO(policy_for(), Cube(gym.spaces.Box(0, 255, (4, 4, 3), np.uint8)))
+    assert PPO(policy_for(), Cube(gym.spaces.MultiBinary([4, 4, 3]))).policy.decoder.head.param_size == 48

@@ -1,5 +1,6 @@
 """The orders of connectors that the manual and the errors recommend, and what `load_policy` does behind each."""
 
+import shutil
 import threading
 
 import gymnasium as gym
@@ -251,3 +252,101 @@ def test_an_attribute_that_is_set_reaches_an_rllib_environment_with_several_agen
     env = make_multi_agent(Market)({**MASKED, "num_agents": 2})
     MaskInObservation(env, source=lambda *_: np.ones(ITEMS), nest=False).unwrapped.level = 3
     assert env.level == 3
+
+
+class Learns(ConnectorV2):
+    """Shifts the features by the number of steps that it has seen, up to 30."""
+
+    seen = 0
+
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in self.single_agent_episode_iterator(episodes):
+            self.seen = min(self.seen + 1, 30)
+            obs = episode.get_observations(-1)
+            episode.set_observations(at_indices=-1, new_data=obs | {"features": obs["features"] - self.seen})
+        return batch
+
+
+class LearnsAndSaves(Learns):
+    def get_state(self, *args, **kwargs):
+        return {"seen": self.seen}
+
+    def set_state(self, state):
+        self.seen = max(self.seen, state["seen"]) if state["seen"] else 0
+
+    def merge_states(self, states):
+        return states[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "connector"), [("PPO", Learns), ("APPO", LearnsAndSaves)])
+def test_a_connector_is_served_with_what_it_learnt_in_a_remote_env_runner(build, algorithm, connector, tmp_path):
+    built = build(configure(behind(connector, algorithm).env_runners(num_env_runners=1)))
+    built.train()
+    built.save(str(tmp_path))
+    with pytest.warns(UserWarning, match="a module alone"):
+        alone = load_policy(
+            shutil.copytree(tmp_path / "learner_group/learner/rl_module/default_policy", tmp_path / "m")
+        )
+    obs, _ = Market(MASKED).reset()
+    expected = alone.scores(obs | {"features": obs["features"] - 30})
+    torch.testing.assert_close(load_policy(tmp_path).scores(obs), expected)
+
+
+def test_custom_data_that_only_a_callback_sets(build, tmp_path, recwarn):
+    def count(episode):
+        episode.custom_data["steps"] = episode.custom_data.get("steps", 0) + 1
+        return episode.custom_data["steps"]
+
+    build(configure(behind(lambda: Adds(lambda episode: episode.custom_data.get("steps", 0))))).save(str(tmp_path))
+    with pytest.warns(UserWarning, match=r"custom_data\['steps'\].*Set it in the connector"):
+        load_policy(tmp_path)
+    build(configure(behind(lambda: Adds(count)))).save(str(tmp_path))
+    load_policy(tmp_path)
+    assert not [each for each in recwarn if "custom_data" in str(each.message)]
+
+
+class ReadsAllAgents(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        self.time = episodes[0].env_t
+        return batch
+
+
+def test_a_connector_that_reads_the_episode_of_all_agents_is_refused(build, tmp_path):
+    config = quick(env=make_multi_agent(Market), num_agents=1, **MASKED)
+    config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *args, **kwargs: "shared")
+    build(configure(config.env_runners(env_to_module_connector=lambda *_: ReadsAllAgents()))).save(str(tmp_path))
+    with pytest.raises(ValueError, match="reads env_t of all agents' episode"):
+        load_policy(tmp_path)
+
+
+def test_a_second_filter_is_refused(build):
+    with pytest.raises(ValueError, match="takes one MeanStdFilter"):
+        build(configure(behind(lambda: [MeanStdFilter(), MeanStdFilter()])))
+
+
+def showing(space):
+    class Shows(gym.wrappers.TransformObservation):
+        def __init__(self, config=None):
+            super().__init__(Market(MASKED | {"mask": None}), lambda _: space.sample(), space)
+
+    return Shows
+
+
+def has_cnn(network):
+    return any(isinstance(layer, torch.nn.Conv2d) for layer in network.modules())
+
+
+def test_an_image_that_stock_rllib_would_treat_otherwise(build):
+    image = gym.spaces.Box(0, 1, (42, 42, 3))
+    config = quick(env=showing(image)).env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+    with pytest.warns(UserWarning, match=r"gives an image a CNN.*wrappers\.FlattenObservation"):
+        assert has_cnn(build(configure(config)).get_module())
+    assert not has_cnn(build(configure(quick(env=showing(gym.spaces.flatten_space(image))))).get_module())
+
+    env = showing(gym.spaces.Dict(image=image, speed=gym.spaces.Box(0, 1)))
+    with pytest.warns(UserWarning, match=r"joins an image with the other features.*flatten=False"):
+        build(configure(quick("PPO", "old", env)))
+    algorithm = build(configure(quick("PPO", "old", env), flatten=False))
+    assert has_cnn(algorithm.get_policy().model)
+    assert updates(algorithm)

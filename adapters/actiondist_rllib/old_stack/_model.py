@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from ray.rllib.connectors.registry import register_connector
 from ray.rllib.models import ModelCatalog
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from ray.rllib.policy.view_requirement import ViewRequirement
+from ray.rllib.utils.spaces.space_utils import flatten_space
 from torch import Tensor, nn
 
 from actiondist import MultiCategorical
 from actiondist_gym import Decoder
-from actiondist_rllib._batches import Observation, features_of, pointing_to_flatten
-from actiondist_rllib._compat import policy_layers
+from actiondist_rllib._batches import Observation, features_of, own_features, pointing_to_flatten
+from actiondist_rllib._compat import has_default_filters, policy_layers
 from actiondist_rllib._float64 import Path, float64_paths, rounded
 from actiondist_rllib._permanent import permanent
 from actiondist_rllib._settings import Options, input_space
@@ -97,6 +99,8 @@ class HeadModel(TorchModelV2, nn.Module):
         TorchModelV2.__init__(self, obs_space, action_space, len(logits), model_config, name)
         config = {**model_config, **ours["inner"].model_config, **ours.get("inner_settings", {})}
         self.flattens, width = options.flatten, self.decoder.head.param_size
+        if self.flattens and config["custom_model"] is None:
+            _warn_of_flattened_images(self.decoder)
         with pointing_to_flatten("The model", self.decoder, self.flattens and config["custom_model"] is not None):
             features = input_space(self.decoder, config, self.flattens)
             self.network = ModelCatalog.get_model_v2(features, action_space, width, config, "torch", name)
@@ -166,6 +170,16 @@ class HeadModel(TorchModelV2, nn.Module):
 
     def metrics(self) -> dict[str, Any]:
         return self.network.metrics()
+
+
+def _warn_of_flattened_images(decoder: Decoder) -> None:
+    parts = flatten_space(own_features(decoder, decoder.observation_space, spaces.Dict))
+    if len(parts) > 1 and any(has_default_filters(part.shape) for part in parts):
+        warnings.warn(
+            "configure() joins an image with the other features, for an MLP. For RLlib's own model with a CNN for each "
+            "image, pass configure(config, flatten=False).",
+            stacklevel=1,
+        )
 
 
 def reads_as_plain(decoder: Decoder, logits: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import inspect
 import pickle
 import warnings
@@ -27,7 +28,13 @@ def open_pipeline(checkpoint: Path, is_offline: bool) -> EnvToModulePipeline | N
         _refuse_unsaved(checkpoint)
         return None
     recipes = _arguments(path)[1]["connectors"]
-    pipeline = EnvToModulePipeline.from_checkpoint(path, connectors=_with_snapshots(recipes))
+    connectors = _with_snapshots(recipes)
+    # A snapshot comes from where the sampling is done, so its state is never older than the one that RLlib restores.
+    states = [(each, copy.deepcopy(each.get_state())) for each in connectors if isinstance(each, ConnectorV2)]
+    pipeline = EnvToModulePipeline.from_checkpoint(path, connectors=connectors)
+    for connector, state in states:
+        if state:
+            connector.set_state(state)
     _refuse_shared_state(pipeline.connectors)
     return pipeline
 

@@ -12,13 +12,13 @@ from ray.rllib.core.columns import Columns
 
 from actiondist_gym import to_env_action
 from actiondist_rllib._batches import copy_of, has_continuous_part
-from actiondist_rllib._compat import keep_arguments
+from actiondist_rllib._compat import has_default_filters, keep_arguments, setting
 from actiondist_rllib._float64 import float64_paths
 from actiondist_rllib._permanent import permanent
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted, modules_of
 from actiondist_rllib.new_stack._wiring import LIVE, Batch
 from actiondist_rllib.new_stack.connectors._bits import add_float64_bits
-from actiondist_rllib.new_stack.connectors._snapshot import is_users, take_snapshot
+from actiondist_rllib.new_stack.connectors._snapshot import Snapshots, is_users, take_snapshot
 from actiondist_rllib.new_stack.connectors._stand_ins import count_key
 
 
@@ -61,18 +61,32 @@ class MarkLive(KeepMask):
 
     Args:
         snapshots: In a checkpoint, the name and `take_snapshot` of each of the user's connectors, for `load_policy`.
+
+    Attributes:
+        remote_snapshots: Those of a remote env runner, to be saved in place of this pipeline's, which never runs.
+        has_flattener: Whether the user gave a FlattenObservations.
     """
 
+    remote_snapshots: Snapshots | None = None
+    has_flattener = False
     _has_float64 = False
 
     def __init__(self, *args: Any, snapshots: object = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[()], dict[str, object]]:
-        snapshots = [(type(each).__name__, take_snapshot(each)) for each in self.earlier if is_users(type(each))]
-        return (), {"mask_key": self._mask_key, "snapshots": snapshots}
+        return (), {"mask_key": self._mask_key, "snapshots": self.remote_snapshots or self.take_snapshots()}
+
+    def take_snapshots(self) -> Snapshots:
+        return [(type(each).__name__, take_snapshot(each)) for each in self.earlier if is_users(type(each))]
 
     def recompute_output_observation_space(self, input_observation_space: Any, input_action_space: Any) -> Any:
+        if self.has_flattener and has_default_filters(input_observation_space.shape or ()):
+            warnings.warn(
+                "configure() flattens the features in place of FlattenObservations, and gives an image a CNN. For an "
+                "MLP, wrap the environment in gymnasium.wrappers.FlattenObservation.",
+                stacklevel=1,
+            )
         self._has_float64 = bool(float64_paths(input_observation_space))
         return super().recompute_output_observation_space(input_observation_space, input_action_space)
 
@@ -94,6 +108,30 @@ class MarkLive(KeepMask):
     def _copy_latest(self, episode: Any) -> None:
         obs = copy_of(episode.get_observations(-1), self.input_observation_space[episode.agent_id])
         episode.set_observations(at_indices=-1, new_data=obs)
+
+
+def fetch_snapshots(algorithm: Any) -> None:
+    """Brings the user's connectors, with whatever they have learnt, from a remote env runner to the next checkpoint."""
+    own = _mark_live_of(setting(algorithm.env_runner, "env_to_module") or algorithm.env_to_module_connector)
+    if own is None or not any(is_users(type(each)) for each in own.earlier):
+        return
+    runners = algorithm.env_runner_group
+    first = runners.healthy_worker_ids()[:1]
+    if first:
+        found = runners.foreach_env_runner(_take_snapshots, local_env_runner=False, remote_worker_ids=first)
+        own.remote_snapshots = next(iter(found), own.remote_snapshots)
+
+
+def _take_snapshots(runner: Any) -> Snapshots | None:
+    last = _mark_live_of(setting(runner, "env_to_module"))
+    if last is None:
+        return None
+    return last.take_snapshots()
+
+
+def _mark_live_of(pipeline: Any) -> MarkLive | None:
+    connectors = getattr(pipeline, "connectors", ())
+    return next((each for each in connectors if isinstance(each, MarkLive)), None)
 
 
 def _report_added(module_id: str, modules: Any) -> None:

@@ -45,6 +45,7 @@ class Pipeline:
         else:
             connectors = _with_state_mergers(_for_env_runner(theirs, self.options))
             last = MarkLive(mask_key=self.options.mask_key)
+            last.has_flattener = any(map(_is_flattener, theirs))
         last.earlier = connectors
         return [*connectors, last]
 
@@ -72,6 +73,10 @@ def _for_env_runner(theirs: list[ConnectorV2], options: Options) -> list[Connect
         _check_frames_are_last(theirs)
     hidden = _hidden_keys(theirs, options)
     filters = [each for each in theirs if type(each) is MeanStdFilter]
+    if len(filters) > 1:
+        raise ValueError(
+            "configure() takes one MeanStdFilter. Keep only the last."
+        )
     if hidden and not filters:
         filters = [each for each in theirs if _is_flattener(each)]
 
@@ -79,7 +84,7 @@ def _for_env_runner(theirs: list[ConnectorV2], options: Options) -> list[Connect
     restore_raw: RestoreRaw | None = None  # while the raw observation is hidden
     for position, each in enumerate(theirs):
         later = theirs[position + 1 :]
-        if restore_raw is not None and (isinstance(each, FrameStacking) or each in filters):
+        if restore_raw is not None and isinstance(each, FrameStacking):
             connectors.append(restore_raw)
             restore_raw = None
 

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import uuid
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -59,6 +60,25 @@ class Steps:
             t_started=self.t_started + len(self),
             lookback=lookback,
         )
+
+
+class _CustomData(dict[str, Any]):
+    """An episode's `custom_data`, which notes the keys that were looked for in vain."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        super().__init__(data)
+        self.missed: set[object] = set()
+
+    def __contains__(self, key: object) -> bool:
+        is_there = super().__contains__(key)
+        if not is_there:
+            self.missed.add(key)
+        return is_there
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if key in self:
+            return self[key]
+        return default
 
 
 class ServedConnectors:
@@ -120,8 +140,13 @@ class ServedConnectors:
             Columns.REWARDS: NotGiven("rewards"),
             Columns.INFOS: NotGiven("infos"),
         }
-        for each in connectors:
-            batch = each(batch=batch, **arguments)
+        try:
+            for each in connectors:
+                batch = each(batch=batch, **arguments)
+        except AttributeError as error:
+            if isinstance(error.obj, SingleAgentEpisode) and self._agent is not None:
+                raise NotReproducible(f"a connector that reads {error.name} of all agents' episode") from error
+            raise
 
         history = [_after(steps, episode) for steps, episode in zip(history, episodes, strict=True)]
         return _as_tensors(batch, history), history
@@ -149,7 +174,7 @@ class ServedConnectors:
             t_started=steps.t_started,
             len_lookback_buffer=steps.lookback,
         )
-        episode.custom_data.update(copy.deepcopy(steps.custom_data))
+        change_setting(episode, "custom_data", _CustomData(copy.deepcopy(steps.custom_data)))
         episode.rewards = NotGiven("rewards")
         episode.infos = NotGiven("infos")
         episode.extra_model_outputs = NotGiven("the module's earlier outputs")
@@ -200,8 +225,14 @@ def _refuse_if_not_reproducible(connector: ConnectorV2, agent: Hashable) -> None
 
 def _after(steps: Steps, episode: SingleAgentEpisode) -> Steps:
     """The steps with what the connectors did to their episode."""
+    for key in episode.custom_data.missed - episode.custom_data.keys():
+        warnings.warn(
+            f"A connector reads episode.custom_data[{key!r}], which no connector has set. Callbacks do not run here, "
+            "so if one sets it in training, the policy now gets another input. Set it in the connector.",
+            stacklevel=1,
+        )
     observations = [*steps.observations[:-1], episode.get_observations(-1)]
-    return dataclasses.replace(steps, observations=observations, custom_data=episode.custom_data)
+    return dataclasses.replace(steps, observations=observations, custom_data=dict(episode.custom_data))
 
 
 def _as_tensors(batch: Batch, history: list[Steps]) -> Batch:

@@ -16,6 +16,9 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 from actiondist_rllib._saved import NotReproducible
 
+# The name of each connector's class, and the result of `take_snapshot`.
+Snapshots = list[tuple[str, bytes | None]]
+
 
 def is_users(connector_class: type) -> bool:
     return not connector_class.__module__.startswith(("ray.rllib.connectors", "actiondist_rllib"))
