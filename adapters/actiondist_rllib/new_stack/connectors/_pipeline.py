@@ -74,9 +74,7 @@ def _for_env_runner(theirs: list[ConnectorV2], options: Options) -> list[Connect
     hidden = _hidden_keys(theirs, options)
     filters = [each for each in theirs if type(each) is MeanStdFilter]
     if len(filters) > 1:
-        raise ValueError(
-            "configure() takes one MeanStdFilter. Keep only the last."
-        )
+        raise ValueError("configure() takes one MeanStdFilter. Keep only the last.")
     if hidden and not filters:
         filters = [each for each in theirs if _is_flattener(each)]
 
