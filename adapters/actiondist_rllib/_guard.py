@@ -18,8 +18,8 @@ from actiondist_rllib._permanent import permanent
 from actiondist_rllib.new_stack._dqn import QLearner
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted
 from actiondist_rllib.new_stack._sac import SoftQInputs
-from actiondist_rllib.new_stack.connectors._last import fetch_snapshots
 from actiondist_rllib.new_stack.connectors._pipeline import STAGES, Pipeline
+from actiondist_rllib.new_stack.connectors._remote import fetch_snapshots
 from actiondist_rllib.new_stack.connectors._stand_ins import MIN_LOOKBACK, lookback_of
 from actiondist_rllib.old_stack._model import DISTRIBUTION, HeadModel
 from actiondist_rllib.old_stack._policy import check_exploration, refuse_filter, take_charge

@@ -14,7 +14,7 @@ from actiondist_sb3 import policy_for
 OBSERVATIONS = spaces.Box(0, 1, (2,))
 
 
-def in_rllib(head, space):
+def in_decoder(head, space):
     decoder = Decoder(OBSERVATIONS, space, head=head)
     return decoder, decoder.padding.action
 
@@ -36,7 +36,7 @@ class FlatBeta(Head):
         return Independent(Beta(logits[..., :1], logits[..., 1:]), 1)
 
 
-@pytest.mark.parametrize("build", [in_rllib, in_sb3])
+@pytest.mark.parametrize("build", [in_decoder, in_sb3])
 def test_another_threads_draws_do_not_repeat(build):
     draws = []
 
@@ -67,7 +67,7 @@ def test_no_random_number_is_used(head, space):
 
 
 def test_a_mode_that_is_nan_is_not_used():
-    decoder, action = in_rllib(FlatBeta(), spaces.Box(0, 1))
+    decoder, action = in_decoder(FlatBeta(), spaces.Box(0, 1))
     assert decoder.head(torch.zeros(2)).log_prob(action).isfinite()
 
 

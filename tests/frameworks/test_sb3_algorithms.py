@@ -7,13 +7,14 @@ from sb3_contrib import ARS, QRDQN, TRPO, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
 from actiondist import AutoregressiveHead, Ordinal
 from actiondist_gym import Force, ForceActions, MaskInObservation
 from actiondist_sb3 import MaskedDQN, policy_for
 from tests.envs import BY_INDICES, FORCED, Guide, Listed, Mixed, More, Pairs, Recall, in_danger, taxi
+from tests.frameworks.logs import Rows
 from tests.tasks import TASKS
 
 QUICK_DQN = {"learning_rate": 5e-3, "gamma": 0.3, "train_freq": 1, "target_update_interval": 64, "seed": 0}
@@ -138,11 +139,6 @@ def test_trpo_learns():
 def test_other_algorithms_are_refused_by_name(algorithm, recurrent):
     with pytest.raises(ValueError, match=f"^{algorithm.__name__} "):
         algorithm(policy_for(recurrent=recurrent), MaskInObservation(taxi()))
-
-
-class Rows(KVWriter, list):
-    def write(self, key_values, key_excluded, step=0):
-        self.append(dict(key_values))
 
 
 @pytest.mark.parametrize(

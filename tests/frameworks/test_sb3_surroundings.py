@@ -7,7 +7,7 @@ import torch
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
-from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
@@ -17,17 +17,10 @@ from actiondist import GaussianHead
 from actiondist_gym import Force, MaskInObservation
 from actiondist_sb3 import MaskedDQN, VecMaskInObservation, policy_for
 from tests.envs import More, Pairs
+from tests.frameworks.logs import Rows
 from tests.market import Market, affordable_items
 
 BY_METHOD = {"dtype": "float32", "actions": "item", "mask": "method"}
-
-
-class Rows(KVWriter):
-    def __init__(self):
-        self.rows = []
-
-    def write(self, key_values, key_excluded, step=0):
-        self.rows.append(dict(key_values))
 
 
 class Counter(gym.Env):
@@ -51,7 +44,7 @@ def test_the_metrics_cover_the_whole_rollout(log_interval):
     model = PPO(policy, Counter(), n_steps=300, batch_size=300, n_epochs=1)
     model.set_logger(Logger(None, [written := Rows()]))
     model.learn(1200, log_interval=log_interval)
-    assert written.rows[-1]["actiondist/forced_fraction"] == pytest.approx(256 / 300)
+    assert written[-1]["actiondist/forced_fraction"] == pytest.approx(256 / 300)
 
 
 def test_a_policy_that_no_algorithm_trains_says_where_its_metrics_are():
@@ -237,7 +230,7 @@ def test_dqn_counts_each_step_once_when_a_callback_writes_the_log():
     model = MaskedDQN(policy_for(force=Force(0, lambda obs: obs[:, 0] < 300)), Stages(), learning_starts=1000)
     model.set_logger(Logger(None, [written := Rows()]))
     model.learn(900, Writes())
-    first, second, third = (row["actiondist/forced_fraction"] for row in written.rows)
+    first, second, third = (row["actiondist/forced_fraction"] for row in written)
     assert (first, third) == (1, 0)
     assert second <= 64 / 300
 

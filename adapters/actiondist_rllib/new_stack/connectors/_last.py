@@ -12,7 +12,7 @@ from ray.rllib.core.columns import Columns
 
 from actiondist_gym import to_env_action
 from actiondist_rllib._batches import copy_of, has_continuous_part
-from actiondist_rllib._compat import has_default_filters, keep_arguments, setting
+from actiondist_rllib._compat import has_default_filters, keep_arguments
 from actiondist_rllib._float64 import float64_paths
 from actiondist_rllib._permanent import permanent
 from actiondist_rllib.new_stack._module import DecodingModule, is_scripted, modules_of
@@ -108,30 +108,6 @@ class MarkLive(KeepMask):
     def _copy_latest(self, episode: Any) -> None:
         obs = copy_of(episode.get_observations(-1), self.input_observation_space[episode.agent_id])
         episode.set_observations(at_indices=-1, new_data=obs)
-
-
-def fetch_snapshots(algorithm: Any) -> None:
-    """Brings the user's connectors, with whatever they have learnt, from a remote env runner to the next checkpoint."""
-    own = _mark_live_of(setting(algorithm.env_runner, "env_to_module") or algorithm.env_to_module_connector)
-    if own is None or not any(is_users(type(each)) for each in own.earlier):
-        return
-    runners = algorithm.env_runner_group
-    first = runners.healthy_worker_ids()[:1]
-    if first:
-        found = runners.foreach_env_runner(_take_snapshots, local_env_runner=False, remote_worker_ids=first)
-        own.remote_snapshots = next(iter(found), own.remote_snapshots)
-
-
-def _take_snapshots(runner: Any) -> Snapshots | None:
-    last = _mark_live_of(setting(runner, "env_to_module"))
-    if last is None:
-        return None
-    return last.take_snapshots()
-
-
-def _mark_live_of(pipeline: Any) -> MarkLive | None:
-    connectors = getattr(pipeline, "connectors", ())
-    return next((each for each in connectors if isinstance(each, MarkLive)), None)
 
 
 def _report_added(module_id: str, modules: Any) -> None:

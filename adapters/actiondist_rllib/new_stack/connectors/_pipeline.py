@@ -69,14 +69,15 @@ def _for_learner(theirs: list[ConnectorV2], options: Options) -> list[ConnectorV
 
 
 def _for_env_runner(theirs: list[ConnectorV2], options: Options) -> list[ConnectorV2]:
+    """Replaces each of the user's connectors by ours, or keeps it.
+
+    Our filter keeps the raw observation beside the features. Connectors after it do not expect that, so they run
+    between `HideRaw` and `RestoreRaw`. That stretch ends where frames are stacked, or else with the last connector.
+    """
     if options.keeps_order:
         _check_frames_are_last(theirs)
     hidden = _hidden_keys(theirs, options)
-    filters = [each for each in theirs if type(each) is MeanStdFilter]
-    if len(filters) > 1:
-        raise ValueError("configure() takes one MeanStdFilter. Keep only the last.")
-    if hidden and not filters:
-        filters = [each for each in theirs if _is_flattener(each)]
+    filters = _filters_among(theirs, hides_keys=bool(hidden))
 
     connectors: list[ConnectorV2] = []
     restore_raw: RestoreRaw | None = None  # while the raw observation is hidden
@@ -86,27 +87,52 @@ def _for_env_runner(theirs: list[ConnectorV2], options: Options) -> list[Connect
             connectors.append(restore_raw)
             restore_raw = None
 
-        if _is_flattener(each) and options.keeps_order and any(is_users(type(other)) for other in later):
-            is_read = has_rules(options) or options.feature_keys is not None or not options.flatten
-            connectors.append(FlattenUnlessRead(theirs=each, mask_key=options.mask_key, is_read=is_read))
+        if _is_flattener(each):
+            connectors += _flattener_for(each, later, options)
+        if each not in filters:
+            connectors += _stand_ins_for(each, options, raw_is_hidden=restore_raw is not None)
+            continue
 
-        if each in filters:
-            has_followers = options.keeps_order and _may_read_observations(later)
-            connectors.append(_feature_filter(each, options, hidden, flatten=options.flatten and not has_followers))
-            if has_followers:
-                hide_raw, restore_raw = _hide_and_restore(each, options)
-                connectors.append(hide_raw)
-        elif isinstance(each, PrevActionsPrevRewards):
-            only_mask = options.mask_fn is not None and restore_raw is None
-            lift = LiftMask(mask_key=options.mask_key, multi_agent=setting(each, "multi_agent"), only_mask=only_mask)
-            connectors += [each, lift]
-        elif not _is_flattener(each):
-            _warn_of_own_filter(each)
-            connectors.append(_with_mask_unstacked(each, options))
+        has_followers = options.keeps_order and _may_read_observations(later)
+        connectors.append(_feature_filter(each, options, hidden, flatten=options.flatten and not has_followers))
+        if has_followers:
+            hide_raw, restore_raw = _hide_and_restore(each, options)
+            connectors.append(hide_raw)
 
     if restore_raw is not None:
         connectors.append(restore_raw)
     return connectors
+
+
+def _filters_among(theirs: list[ConnectorV2], hides_keys: bool) -> list[ConnectorV2]:
+    """Those that become a `FeatureFilter`. It also hides keys, so with no filter it takes a flattener's place."""
+    filters = [each for each in theirs if type(each) is MeanStdFilter]
+    if len(filters) > 1:
+        raise ValueError("configure() takes one MeanStdFilter. Keep only the last.")
+    if hides_keys and not filters:
+        return [each for each in theirs if _is_flattener(each)]
+    return filters
+
+
+def _flattener_for(flattener: ConnectorV2, later: list[ConnectorV2], options: Options) -> list[ConnectorV2]:
+    """A FlattenObservations is left out, unless a later connector of the user's may count on its output."""
+    has_reader = any(is_users(type(each)) for each in later)
+    if not (options.keeps_order and has_reader):
+        return []
+    is_read = has_rules(options) or options.feature_keys is not None or not options.flatten
+    return [FlattenUnlessRead(theirs=flattener, mask_key=options.mask_key, is_read=is_read)]
+
+
+def _stand_ins_for(connector: ConnectorV2, options: Options, raw_is_hidden: bool) -> list[ConnectorV2]:
+    """What runs for a connector that does not become a filter."""
+    if _is_flattener(connector):
+        return []
+    if isinstance(connector, PrevActionsPrevRewards):
+        only_mask = options.mask_fn is not None and not raw_is_hidden
+        multi_agent = setting(connector, "multi_agent")
+        return [connector, LiftMask(mask_key=options.mask_key, multi_agent=multi_agent, only_mask=only_mask)]
+    _warn_of_own_filter(connector)
+    return [_with_mask_unstacked(connector, options)]
 
 
 def _hidden_keys(theirs: list[ConnectorV2], options: Options) -> list[str]:
