@@ -239,7 +239,9 @@ def test_connectors_with_a_state_need_a_class_each(build, tmp_path):
 @pytest.mark.slow
 def test_the_filters_of_two_runs_in_one_folder_are_refused(build, tmp_path):
     for runners in (0, 1):
-        algorithm = build(configure(behind(MeanStdFilter).env_runners(num_env_runners=runners)))
+        # Without a local env runner, RLlib saves the connectors in another place.
+        config = behind(MeanStdFilter).env_runners(num_env_runners=runners, create_local_env_runner=runners == 0)
+        algorithm = build(configure(config))
         algorithm.train()
         algorithm.save(str(tmp_path / "both"))
     with pytest.raises(ValueError, match="connectors of two runs.*empty folder"):
