@@ -13,17 +13,22 @@ from actiondist._tensors import constant
 from actiondist._types import Sizes
 
 
+def name_slot(column: int, sizes: Sizes) -> str:
+    """How messages call one column of a flat row, whose axes have these sizes."""
+    starts = [0, *itertools.accumulate(sizes)]
+    axis = bisect.bisect_right(starts, column) - 1
+    return f"axis {axis}, slot {column - starts[axis]}"
+
+
 def check_logits(logits: Tensor, sizes: Sizes) -> None:
     """Refuses NaN and +inf in logits `(..., sum(sizes))`. Illegal slots already hold -inf."""
     broken = logits.isnan() | logits.isposinf()
     if not broken.any():
         return
     *row, column = first_true(broken)
-    starts = [0, *itertools.accumulate(sizes)]
-    axis = bisect.bisect_right(starts, column) - 1
     value = "NaN" if logits[(*row, column)].isnan() else "+inf"
     raise InvalidInput(
-        f"The logit of a legal action is {value} in {{row}}, axis {axis}, slot {column - starts[axis]}. The network "
+        f"The logit of a legal action is {value} in {{row}}, {name_slot(column, sizes)}. The network "
         "has probably diverged: check the observations for NaN, and lower the learning rate.",
         row=row,
     )
@@ -35,8 +40,8 @@ def check_not_empty(empty: Tensor) -> None:
         return
     axis = first_true(empty)[-1]
     raise NoLegalAction(
-        f"No legal action in {{row}}, axis {axis}: every slot is masked or -inf. Keep one action legal, or pass "
-        "on_empty='uniform' if such rows are padding or final observations.",
+        f"No legal action in {{row}}, axis {axis}: every slot is masked or -inf. Keep one action legal, or build "
+        "the head or distribution with on_empty='uniform' if such rows are padding, final observations or dead agents.",
         rows=empty.any(-1),
     )
 

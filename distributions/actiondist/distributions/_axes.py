@@ -49,6 +49,11 @@ class AxisSoftmaxes:
     def entropy(self) -> Tensor:
         return _sum_over_axes([block.entropy() for block in self.blocks])
 
+    def cross_entropy(self, target: Tensor) -> Tensor:
+        targets = [block.clamp_min(0.0) for block in self.layout.split(target)]  # the layout pads with -inf
+        pairs = zip(self.blocks, targets, strict=True)
+        return _sum_over_axes([block.cross_entropy(own_target) for block, own_target in pairs])
+
     def log_count(self) -> Tensor:
         return _sum_over_axes([block.log_count() for block in self.blocks])
 

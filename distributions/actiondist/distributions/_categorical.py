@@ -24,6 +24,7 @@ from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._known_samples import is_known_sample, note_sample
 from actiondist.distributions._masking import dense_softmax, listed_softmax, masked_softmax
 from actiondist.distributions._softmax import Softmax
+from actiondist.distributions._targets import check_target, may_be_faulty, read_target
 from actiondist.masks._forms import MaskForm, needs_reading
 from actiondist.masks._legal_indices import LegalIndices, legal_slots
 
@@ -122,6 +123,30 @@ class DiscreteDistribution(ActionDistribution):
         """The entropy of the whole action, over what is legal."""
         return self._softmax.entropy()
 
+    def cross_entropy(self, target: ArrayLike) -> Tensor:
+        """The loss for a target distribution, such as the visit counts of a search: `-sum(t log p)` in each row.
+
+        `t` is the target divided by its sum in each softmax, so on each axis if the axes are independent. A softmax
+        whose target is all zeros adds 0 to the loss and to its gradient.
+
+        Args:
+            target: Counts or probabilities, shaped like `probs`. Its batch dimensions broadcast.
+
+        Raises:
+            InvalidInput: If the target has mass on an illegal action, or is negative, infinite or NaN.
+
+        Examples:
+            >>> MaskedCategorical(torch.zeros(2, 3), mask=[1, 0, 1]).cross_entropy([[30, 0, 10], [0, 0, 0]])
+            tensor([0.6931, 0.0000])
+        """
+        weights = read_target(target, self._batch_shape, sum(self._sizes), self._like)
+        if weights.shape[:-1] != self._batch_shape:
+            return self.expand(weights.shape[:-1]).cross_entropy(weights)
+        cross_entropy = self._softmax.cross_entropy(weights)
+        if self._validate_args and can_check(cross_entropy) and may_be_faulty(weights, cross_entropy):
+            check_target(weights, self.logits, self._sizes)
+        return cross_entropy
+
     def log_count(self) -> Tensor:
         return self._softmax.log_count()
 
@@ -188,6 +213,9 @@ class DiscreteDistribution(ActionDistribution):
     def _like(self) -> Tensor:
         """A tensor with the policy's dtype and device."""
         return self._softmax.blocks[0].logp
+
+    def _undefined_moment(self) -> Tensor:
+        return self._like.new_full(self._batch_shape + self._event_shape, math.nan)
 
     def _with_logits(self: _Self, logits: Tensor) -> _Self:
         """A policy over the same actions. The logits are known to be sound, so they are not checked."""

@@ -19,6 +19,7 @@ from actiondist.distributions._actions import choose, example_of, flags_by_eleme
 from actiondist.distributions._conditions import Condition, in_both
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._foreign import as_policy
+from actiondist.distributions._softmax import as_shares
 from actiondist.masks._flags import join
 
 _Value = TypeVar("_Value")
@@ -91,6 +92,16 @@ class Composite(ActionDistribution):
     def placeholder(self) -> Action:
         return self._nest({key: policy.placeholder for key, policy in self._policies.items()})
 
+    @property
+    def mean(self) -> Action:  # type: ignore[override]
+        """Each part's mean where it applies, nested as the action is."""
+        return self._nest({key: policy.mean for key, policy in self._policies.items()})
+
+    @property
+    def variance(self) -> Action:  # type: ignore[override]
+        """Each part's variance, likewise."""
+        return self._nest({key: policy.variance for key, policy in self._policies.items()})
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Action:  # type: ignore[override]
         """Draws actions. A part that does not apply holds a placeholder from its range."""
         drawn = {key: policy.sample(torch.Size(sample_shape)) for key, policy in self._policies.items()}
@@ -116,6 +127,28 @@ class Composite(ActionDistribution):
         """Each part's entropy, weighted by the probability that the part applies."""
         weights = self._probability_of_applying()
         return _sum([weights[key] * policy.entropy() for key, policy in self._policies.items()])
+
+    def cross_entropy(self, target: ActionLike) -> Tensor:
+        """The sum of the parts' cross-entropies, for a target that nests as `probs` does.
+
+        A part that the target leaves out adds 0, as does one that is switched off. A conditional part is weighted by
+        the target's probability that it applies, or by 1 if its parent's target is left out or all zeros.
+        """
+        targets = by_part(target, list(self.parts), "target")
+        weights: dict[Hashable, Tensor] = {}
+        total = self.logits.new_zeros(self._batch_shape)
+        for key, part in self.parts.items():
+            weights[key] = (self._is_on(key) & self._is_reachable(key)).to(total.dtype)
+            if key in self._conditions:
+                condition = self._conditions[key]
+                share = self._share_of_target(condition, targets.get(condition.parent))
+                weights[key] = weights[key] * weights[condition.parent] * share
+            if key not in targets:
+                continue
+            if not hasattr(part, "cross_entropy"):
+                raise ValueError(f"The part {key!r} is not categorical. Leave it out of the target, and use log_prob.")
+            total = total + weights[key] * in_part(key, part.cross_entropy, targets[key])
+        return total
 
     def along(self, action: ActionLike) -> Composite:
         """A conditional or optional part is left as it is: where it did not apply, the action says nothing of it."""
@@ -230,6 +263,15 @@ class Composite(ActionDistribution):
             given_parent = (log_probs.exp() * condition.holds(choices)).sum(0)
             weights[key] = weights[key] * weights[condition.parent] * given_parent
         return weights
+
+    def _share_of_target(self, condition: Condition, parents_target: ActionLike) -> Tensor:
+        """The share of the parent's target, `(..., values)`, under which the condition holds. It is 1 for no target."""
+        if parents_target is None:
+            return self.logits.new_ones(())
+        shares = as_shares(as_tensor(parents_target, self.logits.device).to(self.logits.dtype))
+        values = self._policies[condition.parent].enumerate_support(expand=False).flatten()
+        share = (shares * condition.holds(values)).sum(-1)
+        return torch.where(shares.sum(-1) > 0, share, 1.0)
 
     def _is_reachable(self, key: Hashable) -> Tensor:
         """The rows in which the part's condition can hold. Its probability would not tell, as that may underflow."""

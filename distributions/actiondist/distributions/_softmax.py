@@ -61,6 +61,9 @@ class Softmax(Protocol):
     def entropy(self) -> Tensor:
         """`-sum(p log p)` over the legal slots, shaped like the batch."""
 
+    def cross_entropy(self, target: Tensor) -> Tensor:
+        """`-sum(t log p)`, where `t` is `target`, `(..., slots)`, normalised per softmax. Illegal mass gives +inf."""
+
     def log_count(self) -> Tensor:
         """The logarithm of the number of legal choices, shaped like the batch."""
 
@@ -83,6 +86,12 @@ def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
     if not has_derivative(logits):
         return logits
     return _threshold(logits, -math.inf, -math.inf)
+
+
+def as_shares(weights: Tensor) -> Tensor:
+    """Divides each row of non-negative `weights`, `(..., n)`, by its sum. A row of zeros stays one."""
+    total = weights.sum(-1, keepdim=True)
+    return weights / torch.where(total > 0, total, 1.0)
 
 
 class DenseSoftmax:
@@ -154,6 +163,13 @@ class DenseSoftmax:
             return _closed_form_entropy(self.logp, self.dim)
         finite_logp = _threshold(self.logp, _UNDERFLOW, 0.0)
         return (self.logp.softmax(self.dim) * finite_logp).sum(self.dim).neg()
+
+    def cross_entropy(self, target: Tensor) -> Tensor:
+        weights = as_shares(target).movedim(-1, self.dim)
+        finite_logp = _threshold(self.logp, -math.inf, 0.0)
+        cross_entropy = (weights * finite_logp.neg()).sum(self.dim)
+        has_illegal_mass = (self.logp.isneginf() & (target > 0).movedim(-1, self.dim)).any(self.dim)
+        return cross_entropy.masked_fill(has_illegal_mass, math.inf)
 
     def log_count(self) -> Tensor:
         is_legal = self.logp > -math.inf

@@ -62,6 +62,11 @@ class SparseSoftmax:
     def entropy(self) -> Tensor:
         return self._listed.entropy()
 
+    def cross_entropy(self, target: Tensor) -> Tensor:
+        listed = _pick(target, self.slots.clamp_min(0)).masked_fill(self.slots == PADDING, 0.0)
+        has_unlisted_mass = (target > 0).sum(-1) > (listed > 0).sum(-1)
+        return self._listed.cross_entropy(listed).masked_fill(has_unlisted_mass, math.inf)
+
     def log_count(self) -> Tensor:
         return self._listed.log_count()
 
