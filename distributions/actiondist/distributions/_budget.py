@@ -89,6 +89,18 @@ class Budget(ActionDistribution):
         """A legal action that is far cheaper to find than the mode."""
         return any_legal_action(self._trellis).reshape(self._batch_shape + self._event_shape)
 
+    @property
+    def mean(self) -> Tensor:
+        """For a subset, `probs`, as for torch's Bernoulli. For a budget NaN, as for its Categorical."""
+        if self.is_subset:
+            return self.probs
+        return self._undefined_moment()
+
+    @property
+    def variance(self) -> Tensor:
+        mean = self.mean
+        return (mean * (1 - mean)).clamp_min(0.0)  # rounding may take a certain item past 1
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = torch.Size(sample_shape) + self._batch_shape + self._event_shape
         if isinstance(self._engine, SingleRow) and not sample_shape and is_eager(self.logits):
@@ -135,6 +147,9 @@ class Budget(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Budget:
         return Budget(self.logits.expand(*batch_shape, -1), self.nvec, self.limit, self.is_subset)
 
+    def _undefined_moment(self) -> Tensor:
+        return self.logits.new_full(self._batch_shape + self._event_shape, math.nan)
+
     def _marginals(self) -> Tensor:
         return general_engine(self._trellis, self._engine).marginals()
 
@@ -172,7 +187,7 @@ def check_budget(logits: Tensor, nvec: Sizes, limit: int) -> None:
         wanted = f"{low:.0f}"
     raise NoLegalAction(
         f"No legal action in {{row}}: no choice of legal values has costs that add up to {wanted}. Widen the "
-        "limit or the mask, or pass on_empty='uniform' if such rows are padding or final observations.",
+        "limit or the mask, or build the head with on_empty='uniform' if such rows are padding or final observations.",
         rows=is_infeasible,
     )
 

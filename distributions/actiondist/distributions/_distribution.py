@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
-from actiondist._nested import tensors_in
+from actiondist._nested import map_tensors, tensors_in
 from actiondist._stored import Stored
 from actiondist._types import Action, ActionLike
 
@@ -52,6 +52,27 @@ class ActionDistribution(Stored, Distribution):
         """The name under which TorchRL looks for the greedy action."""
         return self.mode
 
+    @property
+    def mean(self) -> Action:  # type: ignore[override]
+        """The mean of each element, shaped and nested like an action. By default NaN, as for torch's Categorical."""
+        try:
+            return super().mean  # a subclass may inherit from one of torch's distributions too
+        except NotImplementedError:
+            return self._undefined_moment()
+
+    @property
+    def variance(self) -> Action:  # type: ignore[override]
+        """The variance of each element, likewise."""
+        try:
+            return super().variance
+        except NotImplementedError:
+            return self._undefined_moment()
+
+    @property
+    def stddev(self) -> Action:  # type: ignore[override]
+        """The square root of `variance`."""
+        return map_tensors(torch.sqrt, self.variance)
+
     def log_prob(self, value: ActionLike) -> Tensor:
         """The log-probability of whole actions, which may nest: one for each row, and -inf where illegal."""
         return super().log_prob(value)  # type: ignore[arg-type]  # torch's signature knows only tensors
@@ -93,6 +114,10 @@ class ActionDistribution(Stored, Distribution):
         if is_continuous(self, mode):
             return tensors_in(mode)[0].new_zeros(self.batch_shape)
         return self.log_prob(mode)
+
+    def _undefined_moment(self) -> Action:
+        """NaN for each element of an action."""
+        return map_tensors(lambda values: values.detach() * math.nan, self.placeholder)
 
     def __copy__(self: _Self) -> _Self:
         clone = object.__new__(type(self))

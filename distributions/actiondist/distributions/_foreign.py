@@ -60,6 +60,20 @@ class Completed(ActionDistribution):
         return _mode(self.base)
 
     @property
+    def mean(self) -> Action:  # type: ignore[override]
+        try:
+            return self.base.mean
+        except NotImplementedError:
+            return self._undefined_moment()
+
+    @property
+    def variance(self) -> Action:  # type: ignore[override]
+        try:
+            return self.base.variance
+        except NotImplementedError:
+            return self._undefined_moment()
+
+    @property
     def placeholder(self) -> Action:
         if hasattr(type(self.base), "placeholder"):
             own: Action = self.__getattr__("placeholder")

@@ -24,6 +24,16 @@ class Gaussian(ActionDistribution, Independent):  # type: ignore[type-arg]
         return {"mean": self.mean, "std": self.base_dist.scale, "event_dims": len(self.event_shape)}
 
     @property
+    def mean(self) -> Tensor:
+        mean: Tensor = self.base_dist.loc
+        return mean
+
+    @property
+    def variance(self) -> Tensor:
+        variance: Tensor = self.base_dist.variance
+        return variance
+
+    @property
     def mode(self) -> Tensor:
         return self.mean.clone()
 

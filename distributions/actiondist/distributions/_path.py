@@ -188,7 +188,8 @@ class Path(ActionDistribution):
             if leaves_path.any():
                 raise ValueError(
                     f"{subject} leaves this policy's path at part {key!r}, in {name_row(first_true(leaves_path))}. "
-                    "Final logits hold one path only. Use head(params, mask), and its along(action) for another path."
+                    "Final logits hold one path only. In a learner, use head(params, mask) or decoder.policy(params, "
+                    "obs), whose log_prob and along take any action."
                 )
 
 

@@ -84,6 +84,16 @@ class PerEntity(ActionDistribution):
     def placeholder(self) -> Action:
         return self._unpack_action(self._policy.placeholder)
 
+    @property
+    def mean(self) -> Action:  # type: ignore[override]
+        """Each entity's, and NaN for one that is idle."""
+        return self._unpack_moment(self._policy.mean)
+
+    @property
+    def variance(self) -> Action:  # type: ignore[override]
+        """Each entity's, and NaN for one that is idle."""
+        return self._unpack_moment(self._policy.variance)
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Action:  # type: ignore[override]
         return self._unpack_action(self._policy.sample(torch.Size(sample_shape)))
 
@@ -163,6 +173,9 @@ class PerEntity(ActionDistribution):
 
     def _unpack_action(self, packed: Action) -> Action:
         return map_tensors(lambda one, values: self._unpack(values, idle=one), self._spec.example, packed)
+
+    def _unpack_moment(self, packed: Action) -> Action:
+        return map_tensors(lambda values: self._unpack(values, values.new_full(values.shape[1:], math.nan)), packed)
 
     def _sum_over_entities(self, packed: Tensor) -> Tensor:
         return self._unpack(packed, idle=packed.new_zeros(())).sum(-1)
