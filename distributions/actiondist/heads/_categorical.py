@@ -48,6 +48,9 @@ class IndependentHead(DiscreteHead):
 class CategoricalHead(IndependentHead):
     """One choice among `n` actions. It gives a `MaskedCategorical`.
 
+    The mask is a flag for each action, or `LegalIndices`, or a dict with any of `low` and `high`, the lowest and the
+    highest legal action, and `legal`, flags that apply as well.
+
     Args:
         n: The number of actions, which is also `param_size`.
         transforms: Applied to the scores in order, before the mask.
@@ -71,6 +74,9 @@ class CategoricalHead(IndependentHead):
 
 class MultiCategoricalHead(IndependentHead):
     """An independent choice on each axis. It gives a `MultiCategorical`.
+
+    The mask is as for that distribution, or a dict with any of `low` and `high`, which are shaped like an action, and
+    `legal`, flags that apply as well.
 
     Args:
         nvec: The number of values on each axis. `param_size` is their sum.

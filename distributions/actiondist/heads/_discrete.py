@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from actiondist.heads._spec import HeadSpec, MaskKind
 from actiondist.masks._flags import as_flags
 from actiondist.masks._forms import Declared, MaskForm, declared_by, needs_reading
 from actiondist.masks._legal_indices import LegalIndices, faulty_rows, indices_for
-from actiondist.masks._parsed import select_flags
+from actiondist.masks._parsed import Limits, select_flags
+from actiondist.masks._ranges import RANGE_KEYS, flags_within, has_faulty_limit, pin_limits, read_ranges
 
 
 class DiscreteHead(Head):
@@ -30,7 +32,7 @@ class DiscreteHead(Head):
 
     A call has four steps:
 
-    1. `_read_flags` turns a mask of any form into flags `(..., width)`, one for each final logit.
+    1. `_read_flags` turns a mask of any form, limits included, into flags `(..., width)`, one for each final logit.
     2. `_scores` turns the network's output into scores `(..., width)`, by the transforms and the factorization.
     3. The illegal scores become -inf, and faulty rows raise. These are the final logits.
     4. `_distribution` takes their softmax.
@@ -98,11 +100,13 @@ class DiscreteHead(Head):
     def distribution(self, logits: Tensor) -> DiscreteDistribution:
         return self._distribution(as_scores(logits, sum(self._sizes)), None)
 
-    def read_mask(self, mask: Mask, params: Tensor) -> Tensor | LegalIndices | None:
-        """Bool flags `(..., width)`, or indices `(..., k)` if it was given those, with all the batch dimensions."""
-        # A subclass with a `logits` of its own may count on flags.
-        keeps_indices = len(self._sizes) == 1 and not overrides(self, DiscreteHead, "logits")
-        if isinstance(mask, LegalIndices) and keeps_indices:
+    def read_mask(self, mask: Mask, params: Tensor) -> Tensor | LegalIndices | Limits | None:
+        """Bool flags `(..., width)`, or indices or limits if it was given those, with all the batch dimensions."""
+        if isinstance(mask, Tensor) or overrides(self, DiscreteHead, "logits"):  # such a subclass may count on flags
+            return self._read_flags(mask, params)
+        if isinstance(mask, Mapping):
+            return self._read_limits(mask, params)
+        if isinstance(mask, LegalIndices) and len(self._sizes) == 1:
             indices = indices_for(mask, params.shape[:-1], params.device)
             return LegalIndices(for_each_row(indices, params))
         return self._read_flags(mask, params)
@@ -110,6 +114,8 @@ class DiscreteHead(Head):
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The rows in which an axis has no legal value. Under `on_empty="uniform"`, those in which no axis has one."""
         params = as_scores(params, self.param_size, "params").detach()
+        if isinstance(mask, Mapping) and not overrides(self, DiscreteHead, "read_mask"):
+            return self._has_no_action_within(params, self._read_limits(mask, params))
         if not isinstance(mask, LegalIndices):
             return self._has_no_action(params, mask)
         flags = self._form.read(mask, params.shape[:-1], params.device, check=False)
@@ -121,12 +127,30 @@ class DiscreteHead(Head):
             return super().padding_logits(like)
         return like.new_zeros(sum(self._sizes))
 
-    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Tensor:
+    def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Tensor | Limits:
         device = mask.device if isinstance(mask, Tensor) else None
         is_forced = as_flags(where, device, name="condition")
-        only_action = self._flags_of(self._read_forced_action(action, is_forced))
-        is_forced = is_forced.unsqueeze(-1)
+        values = self._read_forced_action(action, is_forced)
+        if isinstance(mask, Mapping):
+            return self._force_limits(mask, values, is_forced.unsqueeze(-1))
+        return self._force_flags(mask, values, is_forced.unsqueeze(-1))
 
+    # Forcing. The action is `(..., axes)`, and `is_forced` is `(..., 1)`.
+
+    def _force_limits(self, mask: Mapping[str, Mask], action: Tensor, is_forced: Tensor) -> Limits:
+        """The result is limits again, because flags that are all zeros would switch an infeasible part off."""
+        limits = self._read_limits(mask, is_forced)
+        forced = pin_limits(limits, action, is_forced, self._form)
+        # A faulty limit is an error here only in a forced row. The others keep theirs, which `logits` refuses.
+        if self._validate:
+            flags_within(pin_limits(limits, action, ~is_forced, self._form), self._form)
+        forced_flags = self._force_flags(flags_within(limits, self._form, check=False), action, is_forced)
+        if "legal" in limits:
+            forced["legal"] = select_flags(is_forced, forced_flags, limits["legal"])
+        return forced
+
+    def _force_flags(self, mask: Mask, action: Tensor, is_forced: Tensor) -> Tensor:
+        only_action = self._flags_of(action)
         if isinstance(mask, LegalIndices) and is_forced.dim() == 1:  # one condition for all the rows of the mask
             is_forced = is_forced.expand(*mask.indices.shape[:-1], 1)
         flags = self._read_flags(mask, is_forced)
@@ -168,9 +192,15 @@ class DiscreteHead(Head):
             return None
         if isinstance(mask, Tensor) and not needs_reading(mask, params, sum(self._sizes)):
             return mask
+        if isinstance(mask, Mapping):
+            return flags_within(self._read_limits(mask, params), self._form, self._validate)
         form = self._form._replace(declared=self._declared_mask)
         flags = form.read(mask, params.shape[:-1], params.device, self._validate)
         return for_each_row(flags, params)
+
+    def _read_limits(self, mask: Mapping[str, Mask], params: Tensor) -> Limits:
+        form = self._form._replace(declared=self._declared_mask)
+        return read_ranges(mask, form, self._own_spec.limit_shapes[("high",)], params, self._validate)
 
     def _scores_and_flags(self, params: Tensor, mask: Mask) -> tuple[Tensor, Tensor | None]:
         if overrides(self, DiscreteHead, "read_mask"):  # a subclass may take another form of mask
@@ -197,6 +227,13 @@ class DiscreteHead(Head):
             return maxima.isneginf().all(-1)
         is_valid = (maxima < math.inf).all(-1)  # no NaN either
         return maxima.isneginf().any(-1) & is_valid
+
+    def _has_no_action_within(self, params: Tensor, limits: Limits) -> Tensor:
+        is_empty = self._has_no_action(params, flags_within(limits, self._form, check=False))
+        is_invalid = has_faulty_limit(limits, self._form)
+        if is_invalid is None:
+            return is_empty
+        return is_empty & ~is_invalid
 
     def _read_forced_action(self, action: ActionLike, is_forced: Tensor) -> Tensor:
         """The action as `(..., axes)`, with zeros in the rows that are not forced, where it may hold anything."""
@@ -236,6 +273,7 @@ def _describe(form: MaskForm, on_empty: OnEmpty) -> HeadSpec:
         logit_size=sum(form.softmaxes()),
         mask=mask_kind,
         mask_dtype=torch.bool,
+        limit_shapes={(key,): action_shape for key in RANGE_KEYS},
         on_empty=on_empty,
     )
 

@@ -44,7 +44,7 @@ class LegalPaths:
 
     def __init__(self, mask: Mapping[Hashable, Any] | None, parts: dict[Hashable, Part], context: Tensor) -> None:
         self._masks = dict(mask or {})
-        self._parts = dict(parts)
+        self._parts = {key: part.under(self._masks.get(key)) for key, part in parts.items()}
         self._device = context.device
         self.forced: tuple[Forced, ...] = self._masks.pop(FORCED, ())
         self.live = live_rows(self._masks)
@@ -94,7 +94,7 @@ class LegalPaths:
         parsed = part.head.read_mask(mask, params)
 
         needs = self._pruner.needs[key]
-        if not needs or not part.takes_flags:
+        if not needs or not part.under(parsed).takes_flags:
             return parsed
         leads_on = None
         for table in needs:
@@ -112,8 +112,8 @@ class LegalPaths:
                 return  # what comes after it may be out of reach
             if not part.takes_flags and not all([table.flags.all() for table in self._pruner.needs[key]]):
                 warnings.warn(
-                    f"Some values of the part {key!r} lead only to dead ends. They cannot be pruned, because its head "
-                    "does not take a flag for each value as its mask. Make them illegal in its own mask.",
+                    f"Some values of the part {key!r} lead only to dead ends. They cannot be pruned, because its mask "
+                    "is not a flag for each value. Make them illegal in its own mask.",
                     stacklevel=2,
                 )
             may_be_missed = part.condition is not None or len(part.given) > 0

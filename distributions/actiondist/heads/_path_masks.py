@@ -85,6 +85,7 @@ def _read_part(mask: Mask, part: Part, parts: dict[Hashable, Part], context: Ten
 
     # A table is the part's mask in its flat form, for a batch that ends in a dimension for each earlier part.
     sizes = tuple([len(parts[key].values) for key in part.given])
+    part = part.under(mask)
     tables = _read_tables(mask, part, sizes, context)
     if not part.takes_flags and can_check(context):
         _check_rows_are_flat(tables, part, sizes, context.device)

@@ -41,6 +41,12 @@ class Part:
         """Whether its mask is a flag for each of `values`, so that dead ends can be taken out of it."""
         return len(self.values) > 0 and self.spec.mask == "values"
 
+    def under(self, mask: object) -> Part:
+        """The part as it is under this mask. Limits are no flags, even if its head takes those too."""
+        if not self.takes_flags or not isinstance(mask, Mapping):
+            return self
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, mask="other"))
+
     def index_of(self, choice: Tensor) -> Tensor:
         """The position of a choice among `values`."""
         if self.values.start == 0:

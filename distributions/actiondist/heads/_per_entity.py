@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from actiondist._errors import RowError
-from actiondist._nested import map_tensors
+from actiondist._nested import map_tensors, tensors_in
 from actiondist._tensors import as_scores, as_sizes, can_check
 from actiondist._types import ActionLike, ArrayLike, Mask, ParsedMask, Shape
 from actiondist.distributions._actions import batch_of, read_entity_actions
@@ -20,7 +21,7 @@ from actiondist.distributions._per_entity import PerEntity
 from actiondist.heads._composite import as_part_or_composite, force_and_keep_idle
 from actiondist.heads._head import Head, assignable_property, overrides, spec_of
 from actiondist.heads._padding import live_logits
-from actiondist.heads._parts import HeadLike, zero_scores
+from actiondist.heads._parts import HeadLike, with_known_ranges, zero_scores
 from actiondist.heads._spec import HeadSpec, KeyPath
 from actiondist.masks._entities import split_entities
 from actiondist.masks._flags import as_flags, as_values
@@ -61,7 +62,12 @@ class PerEntityHead(Head):
 
     @assignable_property
     def spec(self) -> HeadSpec:
-        return dataclasses.replace(super().spec, on_empty=self._entity_spec.on_empty)
+        # Each array of an action has all the entities, so its elements repeat before those of the next array.
+        entity_ranges = iter(self._entity_spec.ranges)
+        ranges: list[range | None] = []
+        for array in tensors_in(self._entity_spec.example):
+            ranges += self.n * list(itertools.islice(entity_ranges, array.numel()))
+        return dataclasses.replace(with_known_ranges(super().spec, ranges), on_empty=self._entity_spec.on_empty)
 
     def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
         if overrides(self, PerEntityHead, "logits", "distribution"):

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, cast
 
 import torch
@@ -305,7 +305,9 @@ class MaskForm(NamedTuple):
 
 
 def declared_by(example: Mask) -> Declared:
-    """What one row's mask says about all masks. A dict, a single number or None says nothing."""
+    """What one row's mask says about the flags of all masks. A single number or None says nothing."""
+    if isinstance(example, Mapping):
+        example = example.get("legal")
     if isinstance(example, tuple):
         return "per axis"
     return shape_of(example) or None
@@ -330,7 +332,8 @@ def form_for_grid(nvec: Sizes, grid: Shape, bits: Bits | None, declared: Declare
     if declared not in _rows_per_axis(nvec, grid):
         raise ValueError(
             f"A mask of shape {declared} does not fit the axes {brief(nvec)}. It must be {(sum(nvec),)} for a mask per "
-            "axis. A mask over tuples is shaped like the axes, or is that grid flattened."
+            f"axis, or {brief(nvec)} or that flattened for a mask over tuples. For a mask over only some of the axes, "
+            "pass an AutoregressiveHead, and name the earlier of those axes in its `given`."
         )
     return per_axis
 

@@ -21,6 +21,7 @@ from actiondist._types import ActionLike, Mask, Shape
 from actiondist.masks._flags import as_flags, shape_of
 from actiondist.masks._forms import MaskForm
 from actiondist.masks._limits import check_whole_numbers, for_each_value, read_bounds, read_totals
+from actiondist.masks._ranges import RANGE_KEYS, flags_within, limits_each_axis, read_ranges
 
 _CPU = torch.device("cpu")
 
@@ -34,7 +35,7 @@ class IllegalAction(InvalidInput):
 
 
 class DiscreteJudge:
-    """Judges a discrete action by flags, or by limits on the total of its costs.
+    """Judges a discrete action by flags, by limits on each axis, or by limits on the total of its costs.
 
     Args:
         form: The form of the flags.
@@ -58,6 +59,9 @@ class DiscreteJudge:
         if not isinstance(mask, Mapping):
             self._check_flags(self._read_flags(mask), action, allow_empty)
             return
+        if limits_each_axis({key: shape_of(value) for key, value in mask.items() if value is not None}, self._form):
+            self._check_flags(self._read_flags(self._flags_within(mask)), action, allow_empty)
+            return
         limits = read_totals(mask, self._form, _one_row())
         check_whole_numbers(limits)
         self._check_flags(self._read_flags(limits.get("legal")), action, allow_empty)
@@ -67,6 +71,14 @@ class DiscreteJudge:
         total = self._total_cost(limits.get("costs"), action)
         if not _is_within(total, low, high):
             raise IllegalAction.of(action, f": its costs add up to {total}, outside {low} to {high}")
+
+    def _flags_within(self, mask: Mapping[str, Mask]) -> Tensor | None:
+        shape = self._form.grid
+        limits = read_ranges(mask, self._form, shape, _one_row())
+        start = torch.from_numpy(self._start).reshape(shape)
+        for key in limits.keys() & RANGE_KEYS:
+            limits[key] = (limits[key].double() - start).reshape((-1,) if shape else ())
+        return flags_within(limits, self._form)
 
     def _read_flags(self, mask: Mask) -> NDArray[np.bool_]:
         if mask is None:
