@@ -16,6 +16,7 @@ from actiondist_gym.wrappers._check_mask import CheckMask
 from actiondist_gym.wrappers._flatten_actions import FlattenActions
 from actiondist_gym.wrappers._force_actions import ForceActions
 from actiondist_gym.wrappers._mask_in_observation import MaskInObservation
+from actiondist_gym.wrappers._pack_actions import PackActions
 from actiondist_gym.wrappers._skip_forced_steps import SkipForcedSteps
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "ForceActions",
     "LoadedPolicy",
     "MaskInObservation",
+    "PackActions",
     "SkipForcedSteps",
     "TrainedNetwork",
     "head_for",

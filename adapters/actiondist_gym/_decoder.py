@@ -39,6 +39,7 @@ from actiondist_gym._meter import Meter
 from actiondist_gym._padding import Padding
 from actiondist_gym._rows import OnError, Rows, compute_rows, flatten_live, flatten_observation, with_advice
 from actiondist_gym._spaces import map_leaves
+from actiondist_gym._spread_masks import gather, keys_of_mask
 from actiondist_gym._table import ActionTable
 from actiondist_gym._types import Env, Info, Observation
 
@@ -66,6 +67,8 @@ class Decoder(Stored, nn.Module):
         feature_space: The Box that `features` gives values from.
         feature_keys: The keys of the features, or None if the observation has no keys.
         mask_key: The mask's key, or None if the observation holds no mask.
+        mask_keys: The top-level keys that hold the mask. They are several if `PackActions` has spread a nested one,
+            and the functions that you pass then find it under `mask_key` as well.
 
     Examples:
         >>> from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
@@ -79,6 +82,7 @@ class Decoder(Stored, nn.Module):
     """The default of `mask_key`, for an adapter to pass on."""
 
     _derived = (
+        "mask_keys",
         "_features",
         "_observed_mask_space",
         "_wants_mask",
@@ -117,9 +121,10 @@ class Decoder(Stored, nn.Module):
 
         self._observed_mask_space = declared_mask(observation_space, mask_key, other_source=mask_fn is not None)
         self.mask_key = None if self._observed_mask_space is None else mask_key
+        self.mask_keys = keys_of_mask(observation_space, self.mask_key)
         self._wants_mask = mask_key is not None and self.mask_key is None
 
-        self.feature_keys = feature_keys_of(observation_space, self.mask_key, feature_keys)
+        self.feature_keys = feature_keys_of(observation_space, self.mask_keys, feature_keys)
         self._features = Features(observation_space, self.feature_keys)
         self.feature_space = self._features.space
 
@@ -225,7 +230,7 @@ class Decoder(Stored, nn.Module):
 
     def rehearse(self, *, q_values: bool = False) -> None:
         """Tries the user's functions on a made-up batch, so that a fault shows before the first step."""
-        obs = _rules.example_batch(self.observation_space)
+        obs = self._with_whole_mask(_rules.example_batch(self.observation_space))
         params = zero_params(self.head, _rules.EXAMPLE_ROWS)
         scores = params
         if q_values:
@@ -290,13 +295,20 @@ class Decoder(Stored, nn.Module):
         """The user's functions may read the whole observation. Without them, only its mask is needed."""
         needed: Observation = {}
         if self._has_rules:
-            needed = flatten_observation(obs, self.observation_space, scores)
-        elif self._observed_mask_space is not None:
-            needed[self.mask_key] = flatten_observation(obs[self.mask_key], self._observed_mask_space, scores)
+            needed = self._with_whole_mask(flatten_observation(obs, self.observation_space, scores))
+        elif self._observed_mask_space is not None and self.mask_key is not None:
+            mask = gather(obs, self._observed_mask_space, self.mask_key)
+            needed[self.mask_key] = flatten_observation(mask, self._observed_mask_space, scores)
         rows = Rows(scores.reshape(-1, scores.shape[-1]), needed)
         if live is None:
             return rows
         return rows.only(flatten_live(live, scores))
+
+    def _with_whole_mask(self, obs: Observation) -> Observation:
+        """The observation, with its mask under `mask_key` even if that is spread."""
+        if self._observed_mask_space is None or self.mask_key is None:
+            return obs
+        return {**obs, self.mask_key: gather(obs, self._observed_mask_space, self.mask_key)}
 
     # The mask, and applying it
 
@@ -351,7 +363,7 @@ class Decoder(Stored, nn.Module):
         if getattr(head, "follows_paths", False):  # its mask may hold functions
             return None
 
-        obs = _rules.example_batch(self.observation_space)
+        obs = self._with_whole_mask(_rules.example_batch(self.observation_space))
         computed = _rules.call("mask_fn", self.mask_fn, obs)
         if not isinstance(computed, LegalIndices):
             return _rules.space_of_one_row(self._mask_from_sources(obs), self.action_space)

@@ -19,7 +19,7 @@ Path = tuple[Hashable, ...]
 
 
 def feature_keys_of(
-    space: Space[Any], mask_key: str | None, wanted: Sequence[Hashable] | None
+    space: Space[Any], mask_keys: Sequence[str], wanted: Sequence[Hashable] | None
 ) -> list[Hashable] | None:
     """The keys of the features, in the order of the space; None if the observation has no keys.
 
@@ -30,7 +30,7 @@ def feature_keys_of(
         return None
     keys = list(parts or ())
     if wanted is None:
-        return [key for key in keys if key != mask_key] or keys
+        return [key for key in keys if key not in mask_keys] or keys
 
     if isinstance(wanted, str):
         wanted = [wanted]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,16 +15,22 @@ from torch.distributions import Distribution
 
 from actiondist import Head
 from actiondist._errors import in_part
-from actiondist._nested import parts_in
+from actiondist._nested import map_tensors, parts_in, tensors_in
 from actiondist._random import private_rng
 from actiondist._tensors import brief
+from actiondist._types import ParsedMask
 from actiondist.authoring import Action
+from actiondist.distributions._actions import size_of
 from actiondist.heads._adopted import as_head
 from actiondist.heads._head import spec_of
 from actiondist.heads._spec import zero_params
+from actiondist_gym._flat_head import FlatHead
 from actiondist_gym._grid_head import GridHead
 from actiondist_gym._mask_forms import bits_of, example_mask
-from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
+from actiondist_gym._packed_spaces import MAX_EXACT, PackedSpace, unpacked_space
+from actiondist_gym._packing import Packing
+from actiondist_gym._recoded import RecodedHead
+from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of, torch_dtype
 
 _SAMPLES = 256  # of a distribution that does not state its support
 
@@ -40,13 +47,66 @@ def fit(candidate: object, action_space: Space[Any], mask_space: Space[Any] | No
         return head
     with torch.device(params.device):  # whatever the default device is
         _check_has_a_row_per_input(head, params)
-        if _needs_coordinates(head, action_space):
-            head = GridHead(head, Grid.of(action_space), bits_of(action_space, None))
-        _check_actions(head, params, action_space)
+        head = _with_actions_of(head, params, action_space)
         if mask_space is not None:
             head.declare_mask(example_mask(mask_space))
             _check_masks(head, params, action_space, mask_space)
     return head
+
+
+def _with_actions_of(head: Head, params: Tensor, space: Space[Any]) -> Head:
+    """The head, or a wrapper of it, whose actions have the space's form. Raises if they are not the space's."""
+    if _is_for_unpacked(head, space):
+        unpacked = unpacked_space(space)
+        head = _with_actions_of(head, params, unpacked)
+        in_order_of_space = map_leaves(lambda part, _: part, spec_of(head).example, unpacked)
+        return FlatHead(head, Packing(in_order_of_space, space.shape or (), torch_dtype(space)))
+
+    if _has_parts(head) and parts_of(space) is None:
+        head = _side_by_side(head, space)
+    elif _needs_coordinates(head, space):
+        head = GridHead(head, Grid.of(space), bits_of(space, None))
+    _check_actions(head, params, space)
+    return head
+
+
+def _has_parts(head: Head) -> bool:
+    return not isinstance(spec_of(head).example, Tensor)
+
+
+def _is_for_unpacked(head: Head, space: Space[Any]) -> bool:
+    """Whether the space is that of `PackActions`, and the head was written for the environment underneath."""
+    if not isinstance(space, PackedSpace) or isinstance(head, FlatHead):
+        return False
+    return _has_parts(head) or parts_of(space.unpacked) is None
+
+
+def _side_by_side(head: Head, space: Space[Any]) -> FlatHead:
+    """A head with parts on a space that is one array, in the order of the head."""
+    example = spec_of(head).example
+    shape = space.shape or ()
+    parts = tensors_in(example)
+    # In a space of several dimensions a part must be whole rows, or it could lie across them unnoticed.
+    fills_rows = len(shape) <= 1 or all(shape[1:] in (part.shape, part.shape[1:]) for part in parts)
+    if not shape or size_of(example) != math.prod(shape) or not fills_rows:
+        shapes = map_tensors(lambda part: list(part.shape), example)
+        raise _misfit(space, f"parts of the shapes {brief(shapes)}, which would lie side by side")
+
+    flat = FlatHead(head, Packing(example, shape, torch_dtype(space)), bits_of(space, None))
+    if isinstance(space, spaces.Box) and is_continuous(space):
+        _check_box_holds(spec_of(flat).ranges, space)
+    return flat
+
+
+def _check_box_holds(ranges: Sequence[range | None], box: spaces.Box) -> None:
+    """A discrete element needs an axis with its own range, or the parts are probably in another order than meant."""
+    max_exact = min(2 / torch.finfo(torch_dtype(box)).eps, MAX_EXACT)
+    for axis, (values, low, high) in enumerate(zip(ranges, box.low.ravel(), box.high.ravel(), strict=True)):
+        if values is None:
+            continue
+        is_exact = max(-values[0], values[-1]) <= max_exact
+        if not is_exact or (low, high) != (values[0], values[-1]):
+            raise _misfit(box, f"the whole numbers {values[0]} to {values[-1]} on axis {axis}")
 
 
 def _any_policy(head: Head, params: Tensor) -> Distribution:
@@ -65,7 +125,7 @@ def _check_has_a_row_per_input(head: Head, params: Tensor) -> None:
 
 def _needs_coordinates(head: Head, space: Space[Any]) -> bool:
     """Whether the head has the space's axes, and may differ from it in their start, shape or dtype."""
-    is_fitted_already = isinstance(head, GridHead)
+    is_fitted_already = isinstance(head, RecodedHead)
     if is_fitted_already or parts_of(space) is not None or is_continuous(space):
         return False
     grid = Grid.of(space)
@@ -149,7 +209,18 @@ def _check_masks(head: Head, params: Tensor, action_space: Space[Any], mask_spac
     """Has the head read one row of ones, which raises if their shape is not one that it takes."""
     ones = map_leaves(lambda _, leaf: torch.ones(1, *(leaf.shape or ()), device="cpu"), None, mask_space)
     mask = head.read_mask(ones, params)
+    if isinstance(head, FlatHead) and _has_parts(head.base) and parts_of(mask_space) is None:
+        head.check_flat_flags(params)
     if spec_of(head).on_empty == "unchecked":
         return
     if head.is_empty(params, mask).shape != (1,):  # so some of the mask's own dimensions were taken for a batch
-        raise ValueError(f"A mask from {mask_space} does not fit {action_space} and its head.")
+        raise ValueError(
+            f"A mask from {mask_space} does not fit {action_space} and its head, because it has dimensions that the "
+            f"head would take for a batch.{_wanted_shape(mask)}"
+        )
+
+
+def _wanted_shape(parsed: ParsedMask) -> str:
+    if not isinstance(parsed, Tensor):
+        return " Give one step's mask, without a batch dimension."
+    return f" Give one step's mask the shape {tuple(parsed.shape[-1:])}."

@@ -11,8 +11,10 @@ from gymnasium import Space, spaces
 from actiondist import BoundedHead, CategoricalHead, CompositeHead, GaussianHead, Head, JointHead, MultiCategoricalHead
 from actiondist._errors import in_part
 from actiondist.heads._axis_transforms import Transforms, as_transforms, needs_axes
+from actiondist.masks._ranges import limits_each_axis
 from actiondist_gym._fit import fit
-from actiondist_gym._mask_forms import form_for
+from actiondist_gym._mask_forms import flag_space_of, form_for
+from actiondist_gym._packed_spaces import unpacked_space
 from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of
 
 # A bound of this size or more stands for no bound, as the largest float32 does in many environments.
@@ -25,7 +27,7 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
     Its actions are in the space's own coordinates and shape. A continuous Box gets a Gaussian that
     starts centred on the Box, with half its width as the standard deviation. If its mask is a Dict of `low`
     and `high`, that Gaussian is truncated to them. The Box then needs bounds below 1e30 in size; where it has none,
-    those of the mask's space are used.
+    those of the mask's space are used. A discrete action's mask may be such a Dict too, with limits on each axis.
 
     Args:
         action_space: The environment's action space.
@@ -40,9 +42,10 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
         7
     """
     transforms = as_transforms(transforms)
-    if transforms and not _has_discrete_part(action_space):
-        raise ValueError(f"Transforms act on discrete axes, and {action_space} has none. Use BinActions.")
-    head = _unfitted_head(action_space, mask_space, transforms)
+    unpacked = unpacked_space(action_space)
+    if transforms and not _has_discrete_part(unpacked):
+        raise ValueError(f"Transforms act on discrete axes, and {unpacked} has none. Use BinActions.")
+    head = _unfitted_head(unpacked, mask_space, transforms)
     return fit(head, action_space, mask_space)
 
 
@@ -120,12 +123,15 @@ def _bounded_head(box: spaces.Box, mask_space: spaces.Dict) -> BoundedHead:
 
 
 def _discrete_head(space: Space[Any], mask_space: Space[Any] | None, transforms: Transforms) -> Head:
+    form = form_for(space, flag_space_of(mask_space))
     if isinstance(mask_space, spaces.Dict):
-        raise ValueError(
-            f"A mask with the keys {list(mask_space)} needs a head that reads them. Pass a SubsetHead or BudgetHead "
-            "for limits, or an AutoregressiveHead for a mask per part."
-        )
-    form = form_for(space, mask_space)
+        shapes = {key: part.shape for key, part in mask_space.items()}
+        if not limits_each_axis(shapes, form):
+            raise ValueError(
+                f"A mask with the keys {list(mask_space)} needs a head that reads them. For limits on each axis, give "
+                f"'low' and 'high' the action's shape, {space.shape}. Pass a SubsetHead or BudgetHead for limits on a "
+                "total, or an AutoregressiveHead for a mask per part."
+            )
     if form.kind == "choice":
         return CategoricalHead(form.sizes[0], transforms=transforms)
     if form.kind == "axes":

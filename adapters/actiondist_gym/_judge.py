@@ -18,6 +18,7 @@ from actiondist.authoring import as_tensor
 from actiondist.heads._spec import zero_params
 from actiondist.masks._judge import ContinuousJudge, DiscreteJudge, IllegalAction
 from actiondist_gym._mask_forms import flag_space_of, form_for
+from actiondist_gym._packed_spaces import PackedSpace, unpack
 from actiondist_gym._spaces import Grid, is_continuous, map_leaves, nest_like, parts_of
 from actiondist_gym._types import EnvAction, EnvMask
 
@@ -37,11 +38,27 @@ class PartsJudge:
             in_part(key, judge.check, masks.get(key), actions.get(key), allow_empty)
 
 
-Judge = DiscreteJudge | ContinuousJudge | PartsJudge
+class PackedJudge:
+    """Judges an action of `PackActions` by the mask of the environment underneath."""
+
+    def __init__(self, space: PackedSpace, judge: Judge) -> None:
+        self._space = space
+        self._judge = judge
+
+    def check(self, mask: EnvMask, action: EnvAction = None, allow_empty: bool = False) -> None:
+        """As `DiscreteJudge.check`."""
+        if action is not None:
+            action = unpack(action, self._space)
+        self._judge.check(mask, action, allow_empty)
+
+
+Judge = DiscreteJudge | ContinuousJudge | PartsJudge | PackedJudge
 
 
 def judge_for(action_space: Space[Any], mask_space: Space[Any] | None) -> Judge:
     """A judge that needs no head. It takes masks in the same form as the head from `head_for` does."""
+    if isinstance(action_space, PackedSpace):
+        return PackedJudge(action_space, judge_for(action_space.unpacked, mask_space))
     parts = parts_of(action_space)
     if parts is not None:
         masks = parts_of(mask_space) or {}

@@ -65,6 +65,8 @@ def bits_of(actions: Space[Any] | Grid, example: Mask) -> Bits | None:
     """
     if not isinstance(actions, (spaces.MultiBinary, Grid)):
         return None
+    if isinstance(example, Mapping):
+        example = example.get(FLAGS_KEY)
     if isinstance(example, Tensor) and (example == 2).all():
         return "gymnasium"
     return "may_be_set"

@@ -15,7 +15,8 @@ from gymnasium import Space
 from actiondist._stored import StoredByName
 from actiondist_gym._layers import layers, members, outermost_attribute
 from actiondist_gym._mask_forms import fill_free_axes
-from actiondist_gym._spaces import part_of, parts_of
+from actiondist_gym._spaces import parts_of
+from actiondist_gym._spread_masks import gather, mask_space_in
 from actiondist_gym._types import Env, EnvMask, Info, Observation
 
 MASK_KEY = "action_mask"
@@ -49,9 +50,10 @@ def declared_mask(space: Space[Any], mask_key: str | None, *, other_source: bool
     """
     if mask_key is None:
         return None
+    mask_space = mask_space_in(space, mask_key)
+    if mask_space is not None:
+        return mask_space
     parts = parts_of(space) or {}
-    if mask_key in parts:
-        return parts[mask_key]
     if not isinstance(mask_key, OptionalKey):
         raise ValueError(
             f"mask_key={mask_key!r} is not in the observation, whose keys are {list(parts)}. Name the key that holds "
@@ -88,6 +90,9 @@ def _paths_of_lookalikes(space: Space[Any]) -> Iterator[list[Hashable]]:
 
 def find_mask(env: Env, obs: Observation, info: Info, key: str) -> EnvMask:
     """The mask from the observation, the info or `action_masks()`, in that order; else None."""
+    mask_space = mask_space_in(env.observation_space, key)
+    if mask_space is not None and key not in obs:
+        return gather(obs, mask_space, key)
     for source in (obs, info):
         if isinstance(source, Mapping) and key in source:
             return fill_free_axes(source[key], env.action_space)
@@ -159,7 +164,7 @@ def _mask_attributes(layer: object) -> list[str]:
 def _observes_mask(layer: object) -> bool:
     if not isinstance(layer, gym.Env):
         return False
-    return part_of(getattr(layer, "observation_space", None), MASK_KEY) is not None
+    return mask_space_in(getattr(layer, "observation_space", None), MASK_KEY) is not None
 
 
 def _looks_like_mask(name: str) -> bool:

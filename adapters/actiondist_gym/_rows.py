@@ -110,6 +110,7 @@ def with_advice() -> Iterator[None]:
     except NoLegalAction as error:
         error._add_context(
             before="The mask leaves no legal action on a live step, or forbids the forced one. ",
-            after=" actiondist_gym.CheckMask finds the step.",
+            after=" actiondist_gym.CheckMask finds the step. An adapter has no on_empty of its own: pass it a head, as "
+            "in head=CategoricalHead(n, on_empty='uniform').",
         )
         raise

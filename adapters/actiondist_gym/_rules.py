@@ -18,6 +18,7 @@ from actiondist.authoring import Mask, as_tensor, read_flags
 from actiondist.masks._flags import as_flags
 from actiondist_gym._force import Force
 from actiondist_gym._mask_forms import flag_box
+from actiondist_gym._packed_spaces import unpacked_space
 from actiondist_gym._rows import Rows
 from actiondist_gym._spaces import Grid, map_leaves, parts_of
 from actiondist_gym._types import Observation
@@ -144,6 +145,7 @@ def check_has_a_list_per_row(mask: LegalIndices) -> None:
 
 def space_of_one_row(mask: Mask, action_space: Space[Any]) -> Space[Any]:
     """The space of the masks that `mask_fn` gives, from its result for `example_batch`. Indices count as flags."""
+    action_space = unpacked_space(action_space)
     parts = parts_of(action_space) or {}
     if isinstance(mask, Mapping):
         given = {key: part for key, part in mask.items() if part is not None}

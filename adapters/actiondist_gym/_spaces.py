@@ -90,10 +90,10 @@ class Grid(Stored):
 
     @classmethod
     def of(cls, space: Space[Any]) -> Grid:
-        start, counts = _starts_and_counts(space)
+        start, counts = starts_and_counts(space)
         nvec = tuple(int(count) for count in counts.ravel())
         lowest = [int(value) for value in start.ravel()]
-        return cls(counts.shape, nvec, lowest, _torch_dtype(space))
+        return cls(counts.shape, nvec, lowest, torch_dtype(space))
 
     def ranges(self) -> list[range]:
         """The values of each axis."""
@@ -120,7 +120,7 @@ class Grid(Stored):
         return values.reshape((*axes.shape[:-1], *self.shape)).to(self.dtype)
 
 
-def _starts_and_counts(space: Space[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def starts_and_counts(space: Space[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The lowest value and the number of values of each axis, both shaped like an action."""
     if isinstance(space, spaces.Discrete):
         return np.asarray(space.start), np.asarray(space.n)
@@ -138,7 +138,7 @@ def _starts_and_counts(space: Space[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     )
 
 
-def _torch_dtype(space: Space[Any]) -> torch.dtype:
+def torch_dtype(space: Space[Any]) -> torch.dtype:
     if space.dtype in (np.uint16, np.uint32, np.uint64):  # torch has few operations for these
         return torch.int64
     dtype: torch.dtype = getattr(torch, str(space.dtype))

@@ -31,7 +31,7 @@ def paths_to_keep(decoder: Decoder) -> list[Path]:
     paths = float64_paths(decoder.observation_space)
     if has_rules(decoder):
         return paths
-    return [path for path in paths if path[:1] == (decoder.mask_key,)]
+    return [path for path in paths if path and path[0] in decoder.mask_keys]
 
 
 def part_at(obs: Observation, path: Path) -> Observation:

@@ -10,7 +10,7 @@ from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAg
 from actiondist import AutoregressiveHead, Ordinal
 from actiondist_rllib import configure, load_policy
 from tests.envs import Pairs
-from tests.rllib.helpers import FORCE, learner_of, learns, module_logits, observations, quick
+from tests.rllib.helpers import FORCE, learner_of, learns, lone_module, module_logits, observations, quick
 
 
 @pytest.fixture(scope="module")
@@ -111,3 +111,9 @@ def test_a_checkpoint_without_connectors_needs_no_evaluation_runner(build, recor
     obs, _ = Pairs().reset(seed=0)
     assert obs["action_mask"][tuple(load_policy(tmp_path).act(obs))]
     assert not [each for each in recwarn if "connectors" in str(each.message)]
+
+
+def test_weights_of_another_module_are_not_skipped_in_silence():
+    cloned, tuned = (lone_module(configure(quick(algorithm)), Pairs()) for algorithm in ("BC", "PPO"))
+    with pytest.raises(ValueError, match="To start PPO from BC"):
+        tuned.set_state(cloned.get_state())

@@ -18,7 +18,7 @@ from actiondist_gym._judge import Judge, check_allowed, judge_for, policy_under
 from actiondist_gym._layers import layers
 from actiondist_gym._mask_forms import space_of
 from actiondist_gym._mask_keys import MASK_KEY, find_mask
-from actiondist_gym._spaces import part_of
+from actiondist_gym._spread_masks import mask_space_in
 from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
 
 
@@ -48,7 +48,7 @@ class CheckMask(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstru
         # One of these two checks the actions. If the masks have no declared space, it is built for the first of them.
         self._judge: Judge | None = None
         self._fitted: Head | None = None
-        self._declared = part_of(env.observation_space, mask_key)
+        self._declared = mask_space_in(env.observation_space, mask_key)
         if self._declared is not None:
             self._prepare(self._declared)
 

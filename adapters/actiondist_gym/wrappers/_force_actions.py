@@ -15,15 +15,26 @@ from actiondist import Head, NoLegalAction
 from actiondist._stored import Stored
 from actiondist.heads._head import spec_of
 from actiondist.heads._spec import zero_params
+from actiondist.masks._flags import shape_of
 from actiondist_gym._fit import fit
 from actiondist_gym._head_for import head_for
 from actiondist_gym._judge import check_allowed, policy_under
+from actiondist_gym._layers import layers
 from actiondist_gym._mask_forms import infer_space
 from actiondist_gym._mask_keys import MASK_KEY, OptionalKey, declared_mask, find_mask, report_unseen_mask
+from actiondist_gym._packed_spaces import unpack, unpacked_space
 from actiondist_gym._spaces import parts_of
+from actiondist_gym._spread_masks import keys_of_mask, spread
 from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
-from actiondist_gym.wrappers._forced_masks import completed_space, default_mask_space, space_for_forced, to_env_mask
+from actiondist_gym.wrappers._forced_masks import (
+    completed_space,
+    default_mask_space,
+    free_mask,
+    space_for_forced,
+    to_env_mask,
+)
 from actiondist_gym.wrappers._mask_source import missing_mask_error
+from actiondist_gym.wrappers._pack_actions import PackActions
 
 Rule = Callable[[Observation, Info], EnvAction]
 
@@ -36,6 +47,9 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
 
     A mask in the observation, in the info or behind `action_masks()` is narrowed. If the observation has none, a Dict
     gets one beside its keys, and anything else becomes `{"observations": ..., "action_mask": ...}`.
+
+    Beside an observation whose action is forced, the info has the rule's answer as "forced_action", and the mask that
+    the observation would otherwise have had as "unforced_mask". To imitate the rule, train under that mask.
 
     Args:
         env: The environment. If its observation has no mask, it is reset once to look for one.
@@ -51,7 +65,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         array([0, 1], dtype=int8)
     """
 
-    _derived = ("_rule", "_key", "_given", "_head", "_own_space", "_mask_space")
+    _derived = ("_rule", "_key", "_given", "_head", "_actions", "_spreads_mask", "_own_space", "_mask_space")
 
     def __init__(
         self,
@@ -70,11 +84,14 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         self._rule = rule
         self._key = mask_key
         self._given = head
+        # Outside PackActions, masks are still those of the actions underneath it.
+        self._actions = unpacked_space(env.action_space)
+        self._spreads_mask = any(isinstance(layer, PackActions) for layer in layers(env))
 
         # The space of the environment's masks, and that of the masks which this wrapper gives.
         self._own_space = self._find_own_space(mask_space)
         self._head = self._build_head()
-        self._mask_space = space_for_forced(self._unforced(None), self._own_space, env.action_space)
+        self._mask_space = space_for_forced(self._unforced(None), self._own_space, self._actions)
         parts = self._with_mask(env.observation_space, self._mask_space)
         self.observation_space = spaces.Dict(list(parts.items()))  # a list keeps its order
 
@@ -98,7 +115,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
 
     def step(self, action: EnvAction) -> StepResult:
         if self._was_forced and not self._has_warned:
-            self._warn_if_disobeyed(action)
+            self._warn_if_disobeyed(unpack(action, self.action_space))
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs, info = self._observe(obs, info, done=terminated or truncated)
         return obs, reward, terminated, truncated, info
@@ -117,15 +134,15 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         obs, info = self.env.reset()
         mask = find_mask(self.env, obs, info, self._key)
         if mask is not None:
-            return infer_space(mask, self.action_space, from_method=self._key not in info)
+            return infer_space(mask, self._actions, from_method=self._key not in info)
         report_unseen_mask(self.env, info)  # the mask that we add would hide it from the policy's own check
-        return default_mask_space(self.action_space)
+        return default_mask_space(self._actions)
 
     def _build_head(self) -> Head:
         if self._given is None:
-            return head_for(self.action_space, mask_space=completed_space(self._own_space, self.action_space))
+            return head_for(self._actions, mask_space=completed_space(self._own_space, self._actions))
         # A copy, because fitting tells the head the form of this environment's masks.
-        head = fit(copy.deepcopy(self._given), self.action_space, self._own_space)
+        head = fit(copy.deepcopy(self._given), self._actions, self._own_space)
         if head.follows_paths:
             raise ValueError("Only the policy can force a path. Use Force, or a mask shaped like the grid and no head.")
         return head
@@ -139,7 +156,8 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         self._was_forced = action is not None
 
         if self._was_forced:
-            mask = to_env_mask(self._forced(own_mask, action), self._mask_space)
+            mask = to_env_mask(self._forced(own_mask, self._unpacked(action)), self._mask_space)
+            info = {**info, "forced_action": copy.deepcopy(action), "unforced_mask": self._passed_on(own_mask)}
         else:
             mask = self._passed_on(own_mask)
         self._mask = copy.deepcopy(mask)  # an outer wrapper may edit the observation
@@ -160,16 +178,22 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
             return None
         action = self._rule(obs, info)
         # As from `lambda obs, info: in_danger(obs) and 1`, where False would be taken for the action 0.
-        is_yes_or_no = getattr(self.action_space, "n", None) == 2
+        is_yes_or_no = getattr(self._actions, "n", None) == 2
         if isinstance(action, (bool, np.bool_)) and not is_yes_or_no:
             raise ValueError(f"The rule of ForceActions gave {action}. It must give an action, or None to force none.")
+        return action
+
+    def _unpacked(self, action: EnvAction) -> EnvAction:
+        """Outside PackActions the rule may give a packed action, or one of the environment underneath."""
+        if isinstance(action, (np.ndarray, list)) and shape_of(action) == self.action_space.shape:
+            return unpack(action, self.action_space)
         return action
 
     def _forced(self, mask: EnvMask, action: EnvAction) -> EnvMask:
         """The head's mask that leaves only `action` legal."""
         try:
             forced = self._head.force(mask, action, True)
-            if parts_of(self.action_space) is not None:  # parts that the action leaves out need a mask too
+            if parts_of(self._actions) is not None:  # parts that the action leaves out need a mask too
                 forced = self._unforced(forced)
         except NoLegalAction:
             raise ValueError(
@@ -181,6 +205,8 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
 
     def _unforced(self, mask: EnvMask) -> EnvMask:
         """A mask that allows the same actions, in the form that `force` gives."""
+        if mask is None:
+            mask = free_mask(self._own_space, self._actions)
         return self._head.force(mask, spec_of(self._head).example, False)
 
     def _passed_on(self, mask: EnvMask) -> EnvMask:
@@ -195,14 +221,18 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
 
     def _with_mask(self, obs: Observation, mask: EnvMask) -> dict[str, Any]:
         """Joins an observation and a mask, or their spaces."""
-        if isinstance(self.env.observation_space, spaces.Dict):
+        if not isinstance(self.env.observation_space, spaces.Dict):
+            obs = {"observations": obs}
+        if not self._spreads_mask:
             return {**obs, self._key: mask}
-        return {"observations": obs, self._key: mask}
+        own_keys = keys_of_mask(self.env.observation_space, self._key)
+        others = {key: part for key, part in obs.items() if key not in own_keys}
+        return {**others, **spread(mask, self._mask_space, self._key)}
 
     def _warn_if_disobeyed(self, action: EnvAction) -> None:
         try:
             policy = policy_under(self._head, self._mask, self._mask_space)
-            check_allowed(policy, action, self.action_space)
+            check_allowed(policy, action, self._actions)
         except ValueError as error:
             self._has_warned = True
             warnings.warn(

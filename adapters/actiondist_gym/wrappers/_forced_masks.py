@@ -10,11 +10,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from actiondist_gym._mask_forms import FLAGS_KEY, default_flag_space, flag_box
+from actiondist.masks._ranges import RANGE_KEYS
+from actiondist_gym._mask_forms import FLAGS_KEY, default_flag_space, flag_box, upper_bounds
 from actiondist_gym._spaces import is_continuous, leaves_of, map_leaves, nest_like, parts_of
 from actiondist_gym._types import EnvMask
 
@@ -44,6 +46,22 @@ def default_mask_space(action_space: Space[Any]) -> Space[Any]:
             f"ForceActions forces a continuous action by its limits, so give {action_space} finite bounds."
         )
     return spaces.Dict(low=action_space, high=action_space)
+
+
+def free_mask(own_space: Space[Any] | None, action_space: Space[Any]) -> EnvMask:
+    """A mask that forbids nothing. It is None, but a dict where the environment's is one of limits.
+
+    That is because a discrete head forces by flags if it is given none, and by limits if it is given those.
+    """
+    actions = parts_of(action_space)
+    own_parts = parts_of(own_space) or {}
+    if actions is not None:
+        masks = {key: free_mask(own_parts.get(key), action) for key, action in actions.items()}
+        return {key: mask for key, mask in masks.items() if mask is not None} or None
+    has_limits = bool(own_parts) and own_parts.keys() <= {FLAGS_KEY, *RANGE_KEYS}
+    if not has_limits or is_continuous(action_space):
+        return None
+    return {key: upper_bounds(part) for key, part in own_parts.items() if key == FLAGS_KEY}
 
 
 def space_for_forced(mask: EnvMask, own_space: Space[Any] | None, action_space: Space[Any]) -> Space[Any]:
@@ -76,12 +94,19 @@ def _array_space(mask: Tensor, own_space: Space[Any] | None, action_space: Space
             return own_space
     is_limit = mask.dtype != torch.bool
     if is_limit:
-        return action_space
+        return _limit_space(action_space)
     with contextlib.suppress(ValueError):  # the action may have no default
         default = default_mask_space(action_space)
         if _size(default) == mask.numel():
             return default
     return flag_box(mask.shape)
+
+
+def _limit_space(action_space: Space[Any]) -> Space[Any]:
+    """A limit is a number, which a framework must not encode as it would a discrete observation."""
+    if isinstance(action_space, spaces.Box):
+        return action_space
+    return spaces.Box(-np.inf, np.inf, action_space.shape or (1,), np.float32)
 
 
 def to_env_mask(mask: EnvMask, space: Space[Any]) -> EnvMask:

@@ -11,7 +11,7 @@ from actiondist._stored import Stored
 from actiondist_gym._judge import Judge, judge_for
 from actiondist_gym._mask_forms import space_of
 from actiondist_gym._mask_keys import MASK_KEY, find_mask
-from actiondist_gym._spaces import part_of
+from actiondist_gym._spread_masks import mask_space_in
 from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
 
 _MAX_EMPTY_EPISODES = 100
@@ -85,7 +85,7 @@ class SkipForcedSteps(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
 
     def _check(self, mask: EnvMask, action: EnvAction) -> None:
         if self._judge is None:
-            mask_space = part_of(self.observation_space, self._key)
+            mask_space = mask_space_in(self.observation_space, self._key)
             if mask_space is None:
                 mask_space = space_of(mask)
             self._judge = judge_for(self.action_space, mask_space)

@@ -90,6 +90,18 @@ class DecodingModule(TorchRLModule):
         output = super()._forward_inference(inner)
         return output[Columns.ACTION_DIST_INPUTS], output
 
+    def set_state(self, state: dict[str, Any]) -> None:
+        """RLlib skips the weights whose names it does not know, so a warm start could come to nothing unnoticed."""
+        given = {name for name in state if not name.startswith("decoder.")}
+        own = {name for name in self.state_dict() if not name.startswith("decoder.")}
+        if given and own and not given & own:
+            raise ValueError(
+                f"None of these weights, such as {min(given)!r}, has the name of one of this module's, such as "
+                f"{min(own)!r}. Train both with the same RLModule class and model settings. To start PPO from BC, give "
+                "BC RLModuleSpec(DefaultPPOTorchRLModule, catalog_class=PPOCatalog)."
+            )
+        super().set_state(state)
+
     def get_inference_action_dist_cls(self) -> Any:
         return self._actiondist_class
 

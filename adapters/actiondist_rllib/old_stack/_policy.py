@@ -109,6 +109,11 @@ def refuse_unguarded() -> None:
 
 
 def refuse_actions(action_space: Space[Any], head: Any) -> None:
+    if hasattr(action_space, "unpacked"):
+        raise ValueError(
+            "The old API stack saves a space without the parts that PackActions has noted in it, so a checkpoint would "
+            "act in another way. Use the new stack, which also takes the environment's own Dict or Tuple actions."
+        )
     if getattr(head, "follows_paths", False):
         raise ValueError(
             f"The old API stack stores logits before it samples, but {type(head).__name__} needs its weights for each "
