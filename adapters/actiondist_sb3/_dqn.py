@@ -22,7 +22,7 @@ from torch import Tensor
 from actiondist_sb3._algorithm import building_algorithm, refuse_maskable_callback, running_algorithm
 from actiondist_sb3._extractors import default_extractor
 from actiondist_sb3._metrics import MetricsLog
-from actiondist_sb3._normalize import normalize_for_replay
+from actiondist_sb3._normalize import normalize_for_replay, refuse_normalized_mask
 from actiondist_sb3._policy import ActorWithHead, WithDecoder, policy_class, with_advice
 from actiondist_sb3._vec_mask import MASK_KEY, VecMaskInObservation
 
@@ -97,6 +97,7 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
     """
 
     policy: MaskedQPolicy
+    _learnt_behind_vec_normalize = False
 
     def _setup_model(self) -> None:
         theirs: Any = self.policy_class
@@ -132,6 +133,8 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._vec_normalize_env = normalize_for_replay(self.env)
+        self._learnt_behind_vec_normalize = self._vec_normalize_env is not None  # which a saved model keeps
+        refuse_normalized_mask(self, self.policy.decoder)
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         refuse_maskable_callback(callback)
         return total_timesteps, callback

@@ -1,4 +1,4 @@
-"""VecNormalize for a replay buffer whose observations got their masks further out."""
+"""Keeping VecNormalize away from the mask."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from typing import Any
 
 from gymnasium import spaces
 from numpy.typing import NDArray
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
+from actiondist_gym import Decoder
 from actiondist_sb3._vec_mask import FEATURES_KEY, MASK_KEY, VecMaskInObservation
 
 Observations = dict[str, NDArray[Any]]
@@ -64,3 +66,17 @@ def normalize_for_replay(env: VecEnv | None) -> Any:
             masked = env
         env = env.venv
     return None
+
+
+def refuse_normalized_mask(algorithm: BaseAlgorithm | None, decoder: Decoder) -> None:
+    """For a mask that `PackActions` has spread. Normalised flags show in their values, but limits may look sound."""
+    if algorithm is None:
+        return
+    normalize = algorithm.get_vec_normalize_env()
+    if normalize is None or not normalize.norm_obs:
+        return
+    normalized = normalize.norm_obs_keys or []
+    spread = [key for key in decoder.mask_keys if key != decoder.mask_key]
+    if any(key in spread for key in normalized):
+        features = [key for key in normalized if key not in spread]
+        raise ValueError(f"VecNormalize would change the mask in {spread}. Pass it norm_obs_keys={features}.")

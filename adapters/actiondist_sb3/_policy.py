@@ -30,6 +30,7 @@ from actiondist_sb3._algorithm import (
 )
 from actiondist_sb3._extractors import build_extractor, default_extractor
 from actiondist_sb3._metrics import MetricsLog
+from actiondist_sb3._normalize import refuse_normalized_mask
 
 # A batch of tensors, or a dict of them.
 Observation: TypeAlias = Any
@@ -89,10 +90,10 @@ def with_advice(decoder: Decoder, obs: Any) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        key = decoder.mask_key
-        if key is None or not obs[key].is_floating_point():
+        keys = ", ".join(repr(key) for key in decoder.mask_keys if obs[key].is_floating_point())
+        if not keys:
             raise
-        raise ValueError(f"{error} If VecNormalize is on, leave {key!r} out of its norm_obs_keys.") from None
+        raise ValueError(f"{error} If VecNormalize is on, leave {keys} out of its norm_obs_keys.") from None
 
 
 def _build_decoder(observations: Space[Any], actions: Space[Any], options: dict[str, Any]) -> Decoder:
@@ -108,6 +109,25 @@ def _build_decoder(observations: Space[Any], actions: Space[Any], options: dict[
         ) from None
 
 
+def _refuse_nested(actions: Space[Any]) -> None:
+    if isinstance(actions, (spaces.Dict, spaces.Tuple)):
+        raise ValueError(f"Stable-Baselines3's buffers take one array, not {actions}. Use PackActions(env).")
+    if isinstance(actions, spaces.MultiDiscrete) and actions.nvec.size != len(actions.nvec):
+        raise ValueError(
+            f"Stable-Baselines3's buffers take only a flat MultiDiscrete, not {actions}. Use PackActions(env), or "
+            "FlattenActions."
+        )
+
+
+def _refuse_free_box(actions: Space[Any]) -> None:
+    """With no head, mask or parts, a Box needs nothing of ours. So its user has probably forgotten one of them."""
+    if isinstance(actions, spaces.Box) and not hasattr(actions, "unpacked"):
+        raise ValueError(
+            f"policy_for takes Discrete, MultiDiscrete or MultiBinary actions, not {actions} with no mask. For a Box, "
+            "use BinActions, give it limits, or pass a head such as BoundedHead."
+        )
+
+
 class WithDecoder(BasePolicy):
     """Shows a policy's network only the features."""
 
@@ -117,19 +137,11 @@ class WithDecoder(BasePolicy):
     def _set_up_decoder(self, observations: Space[Any], actions: Space[Any], options: Any, q_values: bool) -> None:
         self._options = cloudpickle.loads(options) if isinstance(options, bytes) else options or self.default_options
         given = dict(zip(_OPTIONS, copy.deepcopy(self._options), strict=False))  # models must not share weights
-        has_limits = given["head"] is not None or given.get("mask_fn")
-        if isinstance(actions, (spaces.Dict, spaces.Tuple)) or (isinstance(actions, spaces.Box) and not has_limits):
-            raise ValueError(
-                f"policy_for takes Discrete, MultiDiscrete or MultiBinary actions, not {actions}. For a Box, use "
-                "BinActions, or pass a head such as BoundedHead."
-            )
-        if isinstance(actions, spaces.MultiDiscrete) and actions.nvec.size != len(actions.nvec):
-            raise ValueError(
-                f"Stable-Baselines3's buffers take only a flat MultiDiscrete, not {actions}. Declare "
-                "MultiDiscrete(nvec.ravel()) and reshape the action in the environment, or use FlattenActions."
-            )
+        _refuse_nested(actions)
         # Not as a submodule: its parts are registered under the keys that saved models have.
         vars(self)["decoder"] = decoder = _build_decoder(observations, actions, given)
+        if given["head"] is None and given.get("mask_fn") is None and decoder.mask_key is None:
+            _refuse_free_box(actions)
         decoder.rehearse(q_values=q_values)
         if decoder.changes_nothing and given["head"] is None and given["mask_key"] and not given.get("feature_keys"):
             warnings.warn(
@@ -206,18 +218,20 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
 
     def _policy(self, latent: Tensor, obs: Observation, is_rollout: bool = False) -> Distribution:
         params = self.action_net(latent)
+        is_step = is_rollout and not torch.is_grad_enabled()
+        if is_step and not self._is_in_rollout and not torch.compiler.is_compiling():
+            self._start_rollout(obs)
         with with_advice(self.decoder, obs):
             policy = self.decoder.policy(params, obs)
-        if is_rollout and not torch.is_grad_enabled():
-            self._count_step(params, obs)
+        if is_step:
+            self.decoder.meter.add(self.decoder.policy, params, obs)
         return Distribution(policy, self._example.dtype)
 
-    def _count_step(self, params: Tensor, obs: Observation) -> None:
-        if not self._is_in_rollout and not torch.compiler.is_compiling():
-            refuse_callers_callbacks(self)
-            _warn_of_rounding(obs, self.observation_space)
-            self._is_in_rollout = True
-        self.decoder.meter.add(self.decoder.policy, params, obs)
+    def _start_rollout(self, obs: Observation) -> None:
+        refuse_callers_callbacks(self)
+        refuse_normalized_mask(running_algorithm(self), self.decoder)
+        _warn_of_rounding(obs, self.observation_space)
+        self._is_in_rollout = True
 
     def _check_stored(self, log_prob: Tensor, actions: Tensor) -> None:
         is_learning = self.training or torch.is_grad_enabled()  # anyone else may want an illegal action's -inf

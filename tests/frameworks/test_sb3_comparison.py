@@ -1,4 +1,4 @@
-"""The sampler, the environment, the learner, the metrics and a loaded model, compared over all pairs of features."""
+"""The sampler, the environment, the learner, the metrics, a loaded model and its graph, over all pairs of features."""
 
 import copy
 import functools
@@ -14,8 +14,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
-from actiondist_sb3 import MaskedDQN, VecMaskInObservation, policy_for
+from actiondist_sb3 import MaskedDQN, VecMaskInObservation, export_onnx, policy_for
 from tests.all_pairs import all_pairs, name_of
+from tests.frameworks.exported import Exported
 from tests.market import LENGTH, Market, assert_metrics_count, options_for, read_log
 from tests.marks import slow_except
 
@@ -162,6 +163,8 @@ def test_all_agree(case, tmp_path):
 
     model.save(tmp_path / "model")
     assert_same_episode(model, type(model).load(tmp_path / "model"), venv)
+    if case.wrappers != ["normalize", "frames"]:  # which is refused
+        assert_exported_agrees(model, venv, tmp_path / "policy.onnx")
     venv.close()
 
 
@@ -172,6 +175,25 @@ def assert_same_episode(model, loaded, venv):
         actions, state = model.predict(obs, state, deterministic=True)
         loaded_actions, loaded_state = loaded.predict(obs, loaded_state, deterministic=True)
         np.testing.assert_array_equal(loaded_actions, actions)
+        obs = venv.step(actions)[0]
+
+
+def assert_exported_agrees(model, venv, path):
+    export_onnx(model, path)
+    exported = Exported(path)
+    normalize = model.get_vec_normalize_env()
+    if normalize is not None:
+        normalize.training = False
+    obs = venv.reset()
+    state = None
+    for _ in range(LENGTH):
+        raw = obs
+        if normalize is not None:
+            raw = normalize.get_original_obs()
+            if isinstance(venv, VecMaskInObservation):
+                raw = obs | (raw if isinstance(raw, dict) else {"observations": raw})
+        actions, state = model.predict(obs, state, deterministic=True)
+        np.testing.assert_allclose(exported.act(raw), actions, atol=1e-4)
         obs = venv.step(actions)[0]
 
 
