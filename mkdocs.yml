@@ -10,9 +10,14 @@ nav:
       - recipes/force.md
       - recipes/dependent-choices.md
       - recipes/limits.md
+      - recipes/hybrid.md
+      - recipes/imitation.md
+      - recipes/imitation-rllib.md
+      - recipes/search-targets.md
   - support.md
   - rllib.md
   - frameworks.md
+  - tianshou.md
   - serving.md
   - masks.md
   - own-head.md

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from actiondist.distributions._distribution import ActionDistribution
+from actiondist_gym._recoded import RecodedDistribution
 from benchmarks.speed import report
 from tests.marks import slow_except
 
@@ -28,6 +29,8 @@ WITHOUT_RLLIB = [page for page, blocks in BLOCKS.items() if "actiondist_rllib" n
 @pytest.mark.parametrize("page", slow_except(BLOCKS, "README.md", *WITHOUT_RLLIB))
 def test_page(page, tmp_path):
     """The blocks of a page run in order, as one program."""
+    for package in re.findall(r"^from (imitation|tianshou)\b", "".join(BLOCKS[page]), re.MULTILINE):
+        pytest.importorskip(package, reason="the tox environment `ecosystem` has it")
     (tmp_path / "page.py").write_text("\n".join(BLOCKS[page]))
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -49,6 +52,12 @@ def test_the_tables_of_timings_are_those_of_the_saved_results():
 
 
 def test_each_distribution_is_in_the_reference():
-    ours = [cls for cls in ActionDistribution.__subclasses__() if cls.__module__.startswith("actiondist")]
-    names = {cls.__name__ for cls in ours} - {"DiscreteDistribution", "Completed", "_EpsilonGreedy"}
+    classes = ActionDistribution.__subclasses__() + RecodedDistribution.__subclasses__()
+    ours = [cls for cls in classes if cls.__module__.startswith("actiondist")]
+    names = {cls.__name__ for cls in ours} - {
+        "DiscreteDistribution",
+        "RecodedDistribution",
+        "Completed",
+        "_EpsilonGreedy",
+    }
     assert [name for name in names if f".{name}\n" not in (ROOT / "docs/api.md").read_text("utf-8")] == []

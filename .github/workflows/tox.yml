@@ -12,7 +12,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        env: [lint, types, docs, core, laws, ray248, ray261, frameworks, gymnasium14, promises]
+        env: [lint, types, docs, core, laws, ray248, ray261, frameworks, ecosystem, gymnasium14, promises]
         include:
           - { python: "3.10", env: core-oldest }
           - { python: "3.13", env: core-newest }
