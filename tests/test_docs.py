@@ -54,10 +54,6 @@ def test_the_tables_of_timings_are_those_of_the_saved_results():
 def test_each_distribution_is_in_the_reference():
     classes = ActionDistribution.__subclasses__() + RecodedDistribution.__subclasses__()
     ours = [cls for cls in classes if cls.__module__.startswith("actiondist")]
-    names = {cls.__name__ for cls in ours} - {
-        "DiscreteDistribution",
-        "RecodedDistribution",
-        "Completed",
-        "_EpsilonGreedy",
-    }
+    internal = {"DiscreteDistribution", "RecodedDistribution", "Completed", "_EpsilonGreedy"}
+    names = {cls.__name__ for cls in ours} - internal
     assert [name for name in names if f".{name}\n" not in (ROOT / "docs/api.md").read_text("utf-8")] == []

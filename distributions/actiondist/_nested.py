@@ -45,6 +45,7 @@ def by_part(tree: object, keys: Sequence[Hashable], name: str) -> dict[Hashable,
     if tree is None:
         return {}
     if isinstance(tree, Mapping):
+        tree = dict(tree)  # iterating over a TensorDict would give its rows
         fits = all([key in keys for key in tree])
         found = f"has the keys {list(tree)}"
     else:

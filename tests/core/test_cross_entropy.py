@@ -160,3 +160,14 @@ def test_parts_that_are_left_out_off_or_continuous():
         policy.cross_entropy({"power": [1.0]})
     with pytest.raises(InvalidInput, match="In part 'kind'.*row 1"):
         policy.cross_entropy({"kind": [[1, 0], [-1, 0]]})
+
+
+@pytest.mark.parametrize("target", [torch.full([3], 80.0) ** 20, np.full(3, 1e-60), np.full(3, 1e60)])
+def test_the_scale_of_a_target_does_not_matter(target):
+    policy = MaskedCategorical(torch.tensor([1.0, 0, 0]))
+    torch.testing.assert_close(policy.cross_entropy(target), -policy.logits.mean())
+
+
+def test_a_target_that_could_be_an_action_for_each_row_warns():
+    with pytest.warns(UserWarning, match="use -log_prob"):
+        MaskedCategorical(torch.zeros(3, 3)).cross_entropy([0, 2, 1])

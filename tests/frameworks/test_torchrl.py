@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import ExplorationType, GymWrapper, set_exploration_type
@@ -13,7 +14,9 @@ from torchrl.objectives import ClipPPOLoss
 
 from actiondist import (
     AutoregressiveHead,
+    BoundedHead,
     CategoricalHead,
+    CompositeHead,
     JointCategorical,
     JointHead,
     MaskedCategorical,
@@ -22,6 +25,7 @@ from actiondist import (
     Ordinal,
     SubsetHead,
 )
+from actiondist_gym import head_for
 from tests.envs import Pairs
 from tests.tasks import Echo, Picks
 
@@ -103,3 +107,19 @@ class EchoByAxis(Echo):
 def test_ordinal_agrees_with_torchrls():
     scores = torch.randn(5, 11)
     torch.testing.assert_close(CategoricalHead(11, transforms=[Ordinal()])(scores).probs, TheirOrdinal(scores).probs)
+
+
+@pytest.mark.parametrize(
+    ("head", "nest"),
+    [
+        (MultiCategoricalHead([4, 4]), lambda limits: limits),
+        (head_for(spaces.MultiDiscrete([4, 4], start=[-1, -1])), lambda limits: limits),
+        (BoundedHead([0, 0], [3, 3]), lambda limits: limits),
+        (CompositeHead({"a": MultiCategoricalHead([4, 4])}), lambda limits: {"a": limits}),
+        (AutoregressiveHead({"a": MultiCategoricalHead([4, 4])}), lambda limits: {"a": limits}),
+    ],
+)
+def test_a_tensordict_serves_as_a_mask(head, nest):
+    mask = TensorDict(nest({"low": torch.ones(6, 2), "high": torch.ones(6, 2)}), batch_size=[6])
+    policy = head(torch.randn(6, head.param_size), mask)
+    assert policy.log_prob(nest(torch.ones(6, 2))).tolist() == [0] * 6

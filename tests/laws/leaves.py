@@ -88,6 +88,11 @@ def box_limits(rng, draw_flags):
     return {"low": rng.integers(-8, 5, 2) / 8, "high": rng.integers(0, 16, 2) / 8 + 1 / 16}
 
 
+def axis_limits(rng, draw_flags):
+    """They may lie beyond an axis's values, and are sometimes out of order."""
+    return {"legal": draw_flags(5) | draw_flags(5), "low": rng.integers(-1, 2, 2), "high": rng.integers(0, 4, 2)}
+
+
 def choice_scores(params, mask):
     return {(value,): score for value, score in enumerate(params) if mask is None or mask[value]}
 
@@ -103,6 +108,16 @@ def axes_scores(nvec, params, mask, *, fills_empty_axes=False):
     for picks in itertools.product(*[axis.items() for axis in axes]):
         scores[tuple(value for (value,), _ in picks)] = sum(score for _, score in picks)
     return scores
+
+
+def limited_axes_scores(params, mask):
+    limits = mask or {"legal": None, "low": 0, "high": 2}
+    scores = axes_scores((2, 3), params, limits["legal"])
+    return {
+        action: score
+        for action, score in scores.items()
+        if np.all((limits["low"] <= np.array(action)) & (np.array(action) <= limits["high"]))
+    }
 
 
 def table_scores(params, mask):
@@ -206,6 +221,15 @@ KINDS = [
         scores=partial(axes_scores, (2, 2), fills_empty_axes=True),
         draw_mask=lambda rng, draw_flags: draw_flags(4) & draw_flags(4),
         is_uniform=True,
+    ),
+    Kind(
+        "limited_axes",
+        make=partial(MultiCategoricalHead, (2, 3)),
+        make_large=partial(MultiCategoricalHead, (20, 30) * 40),
+        sizes=(2, 3),
+        scores=limited_axes_scores,
+        draw_mask=axis_limits,
+        invalid_limits=({"high": [1.0, 0.5]}, {"low": [math.nan, 0.0]}),
     ),
     Kind(
         "joint",

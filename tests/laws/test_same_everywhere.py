@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch import nn
 
-from actiondist_gym import Force, to_env_action
+from actiondist_gym import Decoder, Force, PackActions, to_env_action
+from tests.envs import More
 from tests.laws import oracle
 from tests.laws.cases import ROUND, ROWS, Case, check_modes, exact_log_prob, fallible_case, random_case, seeds
 from tests.laws.checks import assert_close
 from tests.laws.deployment import Flat, act_and_measure, make_decoder, observation, refill
 from tests.laws.leaves import KINDS
+from tests.laws.nestings import build
 from tests.laws.oracle import Entities, Leaf, arrays_in, map_arrays, pick
 
 
@@ -38,6 +40,23 @@ def test_the_sampler_the_learner_and_the_environment(seed):
         env_action = to_env_action(pick(action, row), decoder.action_space)
         assert decoder.action_space.contains(env_action)
         assert_close(map_arrays(torch.as_tensor, env_action), pick(action, row), 1e-6)
+
+
+@seeds(ROUND)
+def test_packed_actions_and_a_spread_mask(seed):
+    case = random_case(seed)
+    nested = make_decoder(case)
+    env = More({"actions": nested.action_space})
+    env.observation_space = nested.observation_space
+    env = PackActions(env)
+    decoder = Decoder(env.observation_space, env.action_space, head=build(case.model))
+    obs = env.observation(observation(case.mask))
+
+    action = decoder.policy(case.params, obs).sample()
+    env_actions = [map_arrays(torch.as_tensor, env.action(row)) for row in action.numpy()]
+    expected = torch.tensor([case.identify(row, env_actions[row])[1] for row in range(ROWS)])
+    assert expected.isfinite().all()
+    assert_close(learner_log_prob(decoder, case.params, obs, action), expected.double(), 1e-5)
 
 
 @seeds(ROUND)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from actiondist._nested import map_tensors, tensors_in
+from actiondist._nested import map_tensors, parts_in, tensors_in
 from actiondist._tensors import as_tensor
 from actiondist._types import Action, ActionLike, ArrayLike
-from actiondist.masks._flags import join
+from actiondist.masks._flags import join, shape_of
 
 
 def read_action(action: ActionLike, example: Action, device: torch.device | None = None) -> Action:
@@ -45,6 +45,19 @@ def batch_of(action: Action, example: Action) -> torch.Size:
     pairs = zip(tensors_in(action), tensors_in(example), strict=True)
     batches = [values.shape[: values.dim() - one.dim()] for values, one in pairs]
     return torch.Size(torch.broadcast_shapes(*batches))
+
+
+def batch_shown_by(action: ActionLike, example: Action) -> torch.Size:
+    """As `batch_of`, for an action as a user gives it. Parts that are left out or in another form show nothing."""
+    if isinstance(example, Tensor):
+        shape = shape_of(action)
+        num_batch_dims = len(shape) - example.dim()
+        if num_batch_dims < 0 or shape[num_batch_dims:] != example.shape:
+            return torch.Size()
+        return torch.Size(shape[:num_batch_dims])
+    given = parts_in(action)
+    batches = [batch_shown_by(given[key], part) for key, part in parts_in(example).items() if key in given]
+    return torch.Size(torch.broadcast_shapes((), *batches))
 
 
 def example_of(action: Action, batch_dims: int) -> Action:

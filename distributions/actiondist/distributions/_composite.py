@@ -268,7 +268,7 @@ class Composite(ActionDistribution):
         """The share of the parent's target, `(..., values)`, under which the condition holds. It is 1 for no target."""
         if parents_target is None:
             return self.logits.new_ones(())
-        shares = as_shares(as_tensor(parents_target, self.logits.device).to(self.logits.dtype))
+        shares = as_shares(as_tensor(parents_target, self.logits.device)).to(self.logits.dtype)
         values = self._policies[condition.parent].enumerate_support(expand=False).flatten()
         share = (shares * condition.holds(values)).sum(-1)
         return torch.where(shares.sum(-1) > 0, share, 1.0)

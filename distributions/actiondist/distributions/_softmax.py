@@ -90,8 +90,11 @@ def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
 
 def as_shares(weights: Tensor) -> Tensor:
     """Divides each row of non-negative `weights`, `(..., n)`, by its sum. A row of zeros stays one."""
-    total = weights.sum(-1, keepdim=True)
-    return weights / torch.where(total > 0, total, 1.0)
+    if not weights.is_floating_point():
+        weights = weights.to(widest_float(weights))
+    highest = weights.detach().amax(-1, keepdim=True)
+    scaled = weights / torch.where(highest > 0, highest, 1.0)  # so that the sum cannot overflow
+    return scaled / torch.where(highest > 0, scaled.sum(-1, keepdim=True), 1.0)
 
 
 class DenseSoftmax:
@@ -165,7 +168,7 @@ class DenseSoftmax:
         return (self.logp.softmax(self.dim) * finite_logp).sum(self.dim).neg()
 
     def cross_entropy(self, target: Tensor) -> Tensor:
-        weights = as_shares(target).movedim(-1, self.dim)
+        weights = as_shares(target).to(self.logp.dtype).movedim(-1, self.dim)
         finite_logp = _threshold(self.logp, -math.inf, 0.0)
         cross_entropy = (weights * finite_logp.neg()).sum(self.dim)
         has_illegal_mass = (self.logp.isneginf() & (target > 0).movedim(-1, self.dim)).any(self.dim)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
 from actiondist._checks import name_slot
 from actiondist._errors import InvalidInput, first_true
-from actiondist._tensors import as_tensor, broadcast
+from actiondist._tensors import as_tensor, broadcast, can_check
 from actiondist._types import ArrayLike, Sizes
 
 
 def read_target(target: ArrayLike, batch: torch.Size, width: int, like: Tensor) -> Tensor:
-    """A copy of the target, `(..., width)`, with at least the dimensions of `batch` and the dtype of `like`."""
+    """A copy of the target, `(..., width)`, with at least the dimensions of `batch`.
+
+    It has the dtype of `like`, or stays in float64: until it is normalised, it may lie outside the range of float32.
+    """
     values = as_tensor(target, like.device)
     common_batch = broadcast(values.shape[:-1], batch)
     if values.shape[-1:] != (width,) or common_batch is None:
@@ -22,8 +26,15 @@ def read_target(target: ArrayLike, batch: torch.Size, width: int, like: Tensor) 
             f"A target of shape {tuple(values.shape)} does not fit probs of shape {(*batch, width)}. It needs a count "
             "or probability for each entry of probs. For a target that is one action, use -log_prob(action)."
         )
+    if can_check(values) and values.shape == batch and not values.is_floating_point():
+        warnings.warn(
+            f"A target of shape {tuple(batch)} is read as counts that all rows share. If it holds an action for each "
+            "row, use -log_prob(action). Otherwise expand it to the shape of probs.",
+            stacklevel=3,
+        )
+    dtype = torch.float64 if values.dtype == torch.float64 else like.dtype
     # The backward pass may read it, and by then the caller may have edited theirs.
-    return values.to(like.dtype, copy=True).expand(*common_batch, width)
+    return values.to(dtype, copy=True).expand(*common_batch, width)
 
 
 def may_be_faulty(target: Tensor, cross_entropy: Tensor) -> bool:

@@ -15,6 +15,7 @@ from actiondist._errors import InvalidInput, in_part
 from actiondist._nested import by_part
 from actiondist._tensors import as_scores, as_tensor, can_check
 from actiondist._types import ActionLike, ArrayLike, Mask, ParsedMask
+from actiondist.distributions._actions import batch_shown_by
 from actiondist.distributions._composite import Composite
 from actiondist.distributions._conditions import in_both
 from actiondist.heads._adopted import as_part, is_head
@@ -124,6 +125,8 @@ class CompositeHead(Head):
         masks = by_part(mask, self._keys, "mask")
         where = as_flags(where, name="condition")
         forced = by_part(action, self._keys, "forced action")
+        if where.dim() == 0:  # the actions then show the batch, without which a mask's shape may be ambiguous
+            where = where.expand(batch_shown_by(forced, {key: spec.example for key, spec in self._specs.items()}))
         forced_rows: dict[Hashable, Tensor] = {}
         for key in self._keys:
             if key not in forced:

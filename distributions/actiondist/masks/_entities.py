@@ -75,6 +75,7 @@ def _doubts(reading: _Reading, batch: Shape, widths: Collection[int]) -> int:
     """Ranks the readings of an ambiguous shape. The lowest is taken."""
     in_order_of_weight = [
         broadcast(reading.batch, batch) != torch.Size(batch),  # it would enlarge the batch
+        1 in reading.own[1:-1],  # it takes rows and the dimension of a lone entity for that entity's share
         math.prod(reading.own) not in widths,
         reading.is_flat,
         len(reading.batch) != len(batch),

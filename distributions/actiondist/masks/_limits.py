@@ -112,6 +112,7 @@ def _entries(mask: Mask, keys: tuple[str, ...]) -> dict[str, Mask]:
     wanted = f"The mask must be a dict with any of {list(keys)}"
     if not isinstance(mask, Mapping):
         raise ValueError(f"{wanted}, but it is a {type(mask).__name__}.")
+    mask = dict(mask)  # iterating over a TensorDict would give its rows
     if any([key not in keys for key in mask]):
         raise ValueError(f"{wanted}, but it has the keys {list(mask)}.")
     return {key: value for key, value in mask.items() if value is not None}

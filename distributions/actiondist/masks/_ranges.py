@@ -42,6 +42,7 @@ def read_ranges(mask: Mapping[str, Mask], form: MaskForm, shape: Shape, params: 
     Returns:
         What was given: the limits as `(*batch, *shape)`, and the flags as `(*batch, width)`.
     """
+    mask = dict(mask)  # iterating over a TensorDict would give its rows
     if any([key not in ("legal", *RANGE_KEYS) for key in mask]):
         raise ValueError(
             f"A discrete action's mask must be flags, or a dict with any of 'low', 'high' and 'legal', but it has the "
