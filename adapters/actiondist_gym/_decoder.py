@@ -36,6 +36,7 @@ from actiondist_gym._force import Force
 from actiondist_gym._head_for import head_for
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
 from actiondist_gym._meter import Meter
+from actiondist_gym._packed_spaces import check_mask_keys
 from actiondist_gym._padding import Padding
 from actiondist_gym._rows import OnError, Rows, compute_rows, flatten_live, flatten_observation, with_advice
 from actiondist_gym._spaces import map_leaves
@@ -122,6 +123,8 @@ class Decoder(Stored, nn.Module):
         self._observed_mask_space = declared_mask(observation_space, mask_key, other_source=mask_fn is not None)
         self.mask_key = None if self._observed_mask_space is None else mask_key
         self.mask_keys = keys_of_mask(observation_space, self.mask_key)
+        if mask_key is not None and mask_fn is None:
+            check_mask_keys(action_space, self.mask_keys)
         self._wants_mask = mask_key is not None and self.mask_key is None
 
         self.feature_keys = feature_keys_of(observation_space, self.mask_keys, feature_keys)
@@ -352,9 +355,7 @@ class Decoder(Stored, nn.Module):
         if self.mask_fn is None:
             return observed
         computed = _rules.call("mask_fn", self.mask_fn, obs)
-        if observed is None:
-            return computed
-        return _rules.intersect(observed, computed, self.mask_key)
+        return _rules.intersect(observed, computed, self.action_space, self.mask_key)
 
     def _find_mask_space(self, head: Head | None) -> Space[Any] | None:
         """The space of one row of the masks that the head will get, or None if they have none."""

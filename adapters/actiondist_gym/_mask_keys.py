@@ -16,7 +16,7 @@ from actiondist._stored import StoredByName
 from actiondist_gym._layers import layers, members, outermost_attribute
 from actiondist_gym._mask_forms import fill_free_axes
 from actiondist_gym._spaces import parts_of
-from actiondist_gym._spread_masks import gather, mask_space_in
+from actiondist_gym._spread_masks import gather, mask_space_in, whole_key
 from actiondist_gym._types import Env, EnvMask, Info, Observation
 
 MASK_KEY = "action_mask"
@@ -82,8 +82,9 @@ def _refuse_lookalikes(space: Space[Any], mask_key: str) -> None:
 def _paths_of_lookalikes(space: Space[Any]) -> Iterator[list[Hashable]]:
     parts = parts_of(space) or {}
     for key, part in parts.items():
-        if _looks_like_mask(str(key)):
-            yield [key]
+        name = whole_key(str(key))
+        if _looks_like_mask(name):
+            yield [name]
         for path in _paths_of_lookalikes(part):
             yield [key, *path]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,25 @@ MAX_EXACT = 2**24
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-class PackedBox(spaces.Box, metaclass=StoredByName):
+class PackedSpace(Space[Any], metaclass=StoredByName):
+    """What the two packed spaces share.
+
+    Attributes:
+        unpacked: The environment's action space.
+        mask_keys: The observation's keys that hold the mask, so that a policy can tell if it would miss one.
+    """
+
+    unpacked: Space[Any]
+    mask_keys: Sequence[str] = ()
+
+    def __eq__(self, other: object) -> bool:
+        """Two Dicts with their keys in another order are equal, but they are packed differently."""
+        if isinstance(other, PackedSpace):
+            return list(leaves_of(self.unpacked).items()) == list(leaves_of(other.unpacked).items())
+        return super().__eq__(other)
+
+
+class PackedBox(PackedSpace, spaces.Box):
     """A float32 Box in which the discrete parts of `unpacked` are whole numbers.
 
     An infinite bound becomes the largest float32, because Stable-Baselines3 takes only finite ones.
@@ -26,7 +46,7 @@ class PackedBox(spaces.Box, metaclass=StoredByName):
 
     def __init__(self, unpacked: Space[Any]) -> None:
         low, high = np.clip(_bounds(unpacked), -_MAX_FLOAT32, _MAX_FLOAT32).astype(np.float32)
-        super().__init__(low, high)
+        spaces.Box.__init__(self, low, high)
         self.unpacked = unpacked
 
     def seed(self, seed: int | None = None) -> Any:
@@ -38,16 +58,13 @@ class PackedBox(spaces.Box, metaclass=StoredByName):
         return pack(self.unpacked.sample(*args, **kwargs), self)
 
 
-class PackedMultiDiscrete(spaces.MultiDiscrete, metaclass=StoredByName):
+class PackedMultiDiscrete(PackedSpace, spaces.MultiDiscrete):
     """An axis for each element of `unpacked`, all of whose parts are discrete."""
 
     def __init__(self, unpacked: Space[Any]) -> None:
         low, high = _bounds(unpacked).astype(np.int64)
-        super().__init__(high - low + 1, start=low)
+        spaces.MultiDiscrete.__init__(self, high - low + 1, start=low)
         self.unpacked = unpacked
-
-
-PackedSpace = PackedBox | PackedMultiDiscrete
 
 
 def packed_space(space: Space[Any]) -> Space[Any]:
@@ -64,6 +81,28 @@ def unpacked_space(space: Space[Any]) -> Space[Any]:
     if isinstance(space, PackedSpace):
         return space.unpacked
     return space
+
+
+def with_mask_keys(space: Space[Any], mask_keys: Sequence[str]) -> Space[Any]:
+    """A copy of a packed space that notes these keys. Any other space is returned as it is."""
+    if not isinstance(space, PackedSpace):
+        return space
+    noted = copy.copy(space)
+    noted.mask_keys = tuple(mask_keys)
+    return noted
+
+
+def check_mask_keys(space: Space[Any], found: Sequence[str]) -> None:
+    """Raises if a policy finds only these of the keys in which `PackActions` left the mask."""
+    if not isinstance(space, PackedSpace):
+        return
+    missing = [key for key in space.mask_keys if key not in found]
+    if missing:
+        raise ValueError(
+            f"PackActions left the mask in {missing}, where the policy would not find it. Give the policy the same "
+            "mask_key as PackActions, and put any wrapper that flattens or drops keys of the observation underneath "
+            "MaskInObservation. To ignore the mask, pass mask_key=None."
+        )
 
 
 def pack(action: EnvAction, space: Space[Any]) -> EnvAction:

@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist import Head, LegalIndices
-from actiondist._nested import map_tensors, tensors_in
+from actiondist._nested import by_part, map_tensors, parts_in, tensors_in
 from actiondist.authoring import Mask, as_tensor, read_flags
 from actiondist.masks._flags import as_flags
 from actiondist_gym._force import Force
@@ -86,8 +86,23 @@ def edit_scores(logits_fn: LogitsFn | None, rows: Rows) -> Rows:
     return Rows(edited, rows.obs, rows.live)
 
 
-def intersect(observed: Mask, computed: Mask, mask_key: str | None) -> Tensor:
-    """The flags that are set both in the observation's mask and in the one that `mask_fn` computed."""
+def intersect(observed: Mask, computed: Mask, action_space: Space[Any], mask_key: str | None) -> Mask:
+    """What both the observation's mask and the one that `mask_fn` computed allow, part by part."""
+    if observed is None:
+        return computed
+    if computed is None:
+        return observed
+    parts = parts_of(unpacked_space(action_space))
+    if parts is not None and parts_in(observed) and parts_in(computed):
+        ours = by_part(observed, list(parts), "mask")
+        theirs = by_part(computed, list(parts), "mask")
+        masks = {key: intersect(ours.get(key), theirs.get(key), part, mask_key) for key, part in parts.items()}
+        return {key: mask for key, mask in masks.items() if mask is not None}
+    if isinstance(observed, Mapping) or isinstance(computed, Mapping):
+        raise ValueError(
+            f"Both mask_fn and obs[{mask_key!r}] give a mask for one part, and only flags can be combined, unlike "
+            "limits. Have mask_fn return the whole mask, and pass mask_key=None."
+        )
     if isinstance(computed, LegalIndices) and isinstance(observed, Tensor):
         width = math.prod(observed.shape[1:])
         computed = read_flags(computed, width, observed.reshape(-1, width)).reshape(observed.shape)

@@ -33,6 +33,11 @@ def keys_of_mask(observation_space: Space[Any] | None, mask_key: str | None) -> 
     return [key for key in keys if isinstance(key, str) and key.startswith(mask_key + _SEPARATOR)]
 
 
+def whole_key(key: str) -> str:
+    """The key of the whole mask, if `key` is that of one of its arrays."""
+    return key.partition(_SEPARATOR)[0]
+
+
 def mask_space_in(observation_space: Space[Any] | None, mask_key: str) -> Space[Any] | None:
     """The space of an observation's mask, nested whether or not that is spread. None if it has no mask."""
     parts = parts_of(observation_space) or {}

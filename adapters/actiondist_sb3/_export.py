@@ -23,7 +23,7 @@ def export_onnx(model: BaseAlgorithm, path: str | os.PathLike[str]) -> None:
     The graph is that of `LoadedPolicy.export_onnx`, and gives the actions of `model.predict(deterministic=True)`. It
     takes raw observations, as it includes the `VecNormalize` and `VecTransposeImage` of the model's environment. So
     load a saved model with that environment. With `VecFrameStack` or a wrapper of your own, it takes their output.
-    An LSTM's state is "state_in.h" and "state_in.c", each `(rows, layers, hidden)`, and zeros start an episode.
+    An LSTM's state is "state_in.c" and "state_in.h", each `(rows, layers, hidden)`, and zeros start an episode.
 
     Raises:
         ValueError: If the graph could not normalise its input as training did.

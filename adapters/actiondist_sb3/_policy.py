@@ -119,6 +119,12 @@ def _refuse_nested(actions: Space[Any]) -> None:
         )
 
 
+def _refuse_inexact(actions: Space[Any]) -> None:
+    """The rollout buffer hands the learner its actions as float32."""
+    if isinstance(actions, (spaces.Discrete, spaces.MultiDiscrete)) and np.abs(actions.start).max() >= 2**24:
+        raise ValueError(f"Stable-Baselines3 would round the actions of {actions} to float32. Count them from 0.")
+
+
 def _refuse_free_box(actions: Space[Any]) -> None:
     """With no head, mask or parts, a Box needs nothing of ours. So its user has probably forgotten one of them."""
     if isinstance(actions, spaces.Box) and not hasattr(actions, "unpacked"):
@@ -170,6 +176,7 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
         if kwargs.get("use_sde"):
             raise ValueError("A head does its own exploring, so policy_for works only without gSDE. Drop use_sde.")
         self._set_up_decoder(observation_space, action_space, options, q_values=False)
+        _refuse_inexact(action_space)
         if not type(self)._get_action_dist_from_latent.__module__.startswith(("stable_baselines3", "actiondist_sb3")):
             warnings.warn("_get_action_dist_from_latent is never called. Pass a head or a logits_fn.", stacklevel=2)
         _warn_of_unused_std(kwargs.get("log_std_init", 0.0), action_space)

@@ -201,3 +201,18 @@ def test_what_else_cannot_be_exported(tmp_path):
         export_onnx(A2C(policy_for(mask_key=None), venv), tmp_path / "policy.onnx")
     with pytest.raises(TypeError, match="from policy_for"):
         export_onnx(A2C("MlpPolicy", "CartPole-v1"), tmp_path / "policy.onnx")
+
+
+def test_actions_that_the_buffer_would_round_are_refused():
+    with pytest.raises(ValueError, match="would round the actions"):
+        PPO(policy_for(mask_key=None), More({"actions": spaces.Discrete(4, start=2**25)}))
+
+
+def test_a_model_refuses_parts_that_are_packed_in_another_order():
+    def make_env(keys):
+        return PackActions(More({"actions": spaces.Dict([(key, spaces.Discrete(3)) for key in keys])}))
+
+    model = PPO(policy_for(), make_env("ab"))
+    model.set_env(make_env("ab"))
+    with pytest.raises(ValueError, match="Action spaces do not match"):
+        model.set_env(make_env("ba"))

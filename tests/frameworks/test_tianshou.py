@@ -43,3 +43,6 @@ def test_ppo_learns(recipe, make_env, options, goal):
     algorithm = recipe["train"](make_env, steps=4096, **options())
     collector = data.Collector(algorithm, recipe["DummyVectorEnv"]([make_env]))
     assert collector.collect(n_episode=30, reset_before_collect=True).returns.mean() > goal
+    env = make_env()
+    obs, _ = env.reset()
+    assert env.step(algorithm.policy(data.Batch(obs=data.Batch([obs]), info={})).act[0].numpy())[1] >= 0

@@ -212,6 +212,39 @@ def test_a_mask_outside_the_observation_is_not_lost(method):
     assert {action[0] for action in env.unwrapped.actions} == {2}
 
 
+@pytest.mark.parametrize(
+    "lose",
+    [
+        gym.wrappers.FlattenObservation,
+        lambda env: gym.wrappers.FilterObservation(env, ["clock", "action_mask/type"]),
+    ],
+)
+def test_a_mask_that_is_lost_further_out_is_refused(lose):
+    env = lose(PackActions(Mixed()))
+    with pytest.raises(ValueError, match=r"PackActions left the mask in .*action_mask/pair"):
+        decoder_for(env)
+    assert decoder_for(env, mask_key=None).mask_keys == []
+
+
+@pytest.mark.parametrize(("key", "message"), [("mask", "Pass mask_key='mask'"), ("open", "the same mask_key")])
+def test_a_key_that_only_the_wrapper_was_given_is_refused(key, message):
+    env = Mixed()
+    env.observation_space = spaces.Dict({key: env.observation_space["action_mask"]})
+    with pytest.raises(ValueError, match=message):
+        decoder_for(PackActions(env, mask_key=key))
+
+
+def test_mask_fn_narrows_a_nested_mask_part_by_part():
+    env = PackActions(Moves())
+    obs = batch_of(env)
+    decoder = decoder_for(env, mask_fn=lambda obs: {"kind": obs["cue"] < 100.5})
+    drawn = decoder.policy(torch.randn(16, 9), obs).sample()
+    assert torch.equal(drawn[:, 3], ((obs["cue"] < 100.5) * obs["action_mask/kind"]).argmax(-1).float())
+    assert (drawn[:, :1] <= obs["action_mask/walk/high"]).all()
+    with pytest.raises(ValueError, match="only flags can be combined"):
+        decoder_for(env, mask_fn=lambda obs: {"walk": {"high": obs["cue"][:, :1]}})
+
+
 def test_a_gymnasium_vector_keeps_the_packed_space():
     envs = gym.vector.SyncVectorEnv([lambda: PackActions(Moves())] * 3)
     decoder = Decoder(envs.single_observation_space, copy.deepcopy(envs.single_action_space))

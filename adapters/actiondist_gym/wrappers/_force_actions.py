@@ -22,7 +22,7 @@ from actiondist_gym._judge import check_allowed, policy_under
 from actiondist_gym._layers import layers
 from actiondist_gym._mask_forms import infer_space
 from actiondist_gym._mask_keys import MASK_KEY, OptionalKey, declared_mask, find_mask, report_unseen_mask
-from actiondist_gym._packed_spaces import unpack, unpacked_space
+from actiondist_gym._packed_spaces import unpack, unpacked_space, with_mask_keys
 from actiondist_gym._spaces import parts_of
 from actiondist_gym._spread_masks import keys_of_mask, spread
 from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
@@ -94,6 +94,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         self._mask_space = space_for_forced(self._unforced(None), self._own_space, self._actions)
         parts = self._with_mask(env.observation_space, self._mask_space)
         self.observation_space = spaces.Dict(list(parts.items()))  # a list keeps its order
+        self.action_space = with_mask_keys(env.action_space, keys_of_mask(self.observation_space, mask_key))
 
         self._mask: EnvMask = None  # the one in the last observation
         self._was_forced = False

@@ -9,9 +9,9 @@ from gymnasium import spaces
 
 from actiondist._stored import Stored
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
-from actiondist_gym._packed_spaces import pack, packed_space, unpack
+from actiondist_gym._packed_spaces import pack, packed_space, unpack, with_mask_keys
 from actiondist_gym._spaces import parts_of
-from actiondist_gym._spread_masks import spread
+from actiondist_gym._spread_masks import keys_of_mask, spread
 from actiondist_gym._types import Env, EnvAction, Info, Observation, StepResult
 
 
@@ -40,7 +40,7 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
         (np.int64(1), array([0.5], dtype=float32))
     """
 
-    _derived = ("_key", "_mask_space")
+    _derived = ("_key", "_mask_space", "_packs")
 
     def __init__(self, env: Env, *, mask_key: str | None = KEY_IF_PRESENT) -> None:
         if not isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
@@ -48,12 +48,14 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
         gym.utils.RecordConstructorArgs.__init__(self, mask_key=mask_key)
         super().__init__(env)
         self._key = mask_key
-        self.action_space = packed_space(env.action_space)
         # The policy reports a key that only looks like a mask, as it knows whether a mask_fn reads that.
         self._mask_space = declared_mask(env.observation_space, mask_key, other_source=True)
         if self._has_nested_mask():
             parts = self.observation(parts_of(env.observation_space))
             self.observation_space = spaces.Dict(list(parts.items()))  # a list keeps its order
+        packed = packed_space(env.action_space)
+        self._packs = packed is not env.action_space
+        self.action_space = with_mask_keys(packed, keys_of_mask(self.observation_space, mask_key))
         self._may_miss_a_mask = mask_key is not None and self._mask_space is None
 
     def _arguments(self) -> dict[str, Any]:
@@ -71,13 +73,13 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
 
     def action(self, action: EnvAction) -> EnvAction:
         """The environment's action for a packed one. A discrete part must be a whole number within its range."""
-        if self.action_space is self.env.action_space:  # which another PackActions may have packed
+        if not self._packs:  # though another PackActions may have
             return action
         return unpack(action, self.action_space)
 
     def reverse_action(self, action: EnvAction) -> EnvAction:
         """The packed form of one of the environment's actions, such as an expert's."""
-        if self.action_space is self.env.action_space:
+        if not self._packs:
             return action
         return pack(action, self.action_space)
 
