@@ -11,12 +11,13 @@ from tests.laws.nestings import build
 from tests.laws.user_heads import FORWARDERS, PUBLIC_MEMBERS, Forwarder, ReleasedForwarder
 
 
-def build_forwarded(case, seed):
+def build_forwarded(case, seed, *, for_errors=False):
     """Every head at every depth is behind a forwarder."""
     forwarder = in_turn(FORWARDERS, seed)
     # Without `is_idle`, nothing says that the numbers in a container's mask for a user's part are flags.
-    has_unread_flags = case.flag_dtype != torch.bool and not all(kind.checks_flags for kind in case.kinds)
-    if forwarder is ReleasedForwarder and has_unread_flags:
+    # And without `spec`, nothing says that such a part checks nothing, which decides who words an error.
+    has_unchecked_part = not all(kind.checks_flags for kind in case.kinds)
+    if forwarder is ReleasedForwarder and has_unchecked_part and (for_errors or case.flag_dtype != torch.bool):
         forwarder = Forwarder
     return forwarder(build(case.model, forwarder))
 
@@ -39,7 +40,7 @@ def test_errors(seed):
     case = fallible_case(seed)
     mask = case.mask_with_infeasible(3)
     expected = error_of(act, build(case.model), case.params, mask)
-    assert error_of(act, build_forwarded(case, seed), case.params, mask) == expected
+    assert error_of(act, build_forwarded(case, seed, for_errors=True), case.params, mask) == expected
 
 
 @seeds(ROUND)
@@ -75,7 +76,7 @@ def refusal_of_q_learning(decoder):
 def test_a_decoders_actions_metrics_and_refusals(seed):
     case = fallible_case(seed)
     built_in = make_decoder(case)
-    forwarded = make_decoder(case, build_forwarded(case, seed))
+    forwarded = make_decoder(case, build_forwarded(case, seed, for_errors=True))
     assert_close(act_and_measure(case, forwarded), act_and_measure(case, built_in))
     assert refusal_of_q_learning(forwarded) == refusal_of_q_learning(built_in)
     obs = observation(case.mask_with_infeasible(3))
