@@ -22,11 +22,11 @@ BLOCKS = {
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
 
-# A page that uses RLlib starts it in a new process, and trains. Of those, `make test` runs only the README.
-WITHOUT_RLLIB = [page for page, blocks in BLOCKS.items() if "actiondist_rllib" not in "".join(blocks)]
+# A page that uses a framework imports it in a new process, and trains. Of those, `make test` runs only the README.
+WITHOUT_TRAINING = [page for page, blocks in BLOCKS.items() if not re.search("_rllib|stable_b", "".join(blocks))]
 
 
-@pytest.mark.parametrize("page", slow_except(BLOCKS, "README.md", *WITHOUT_RLLIB))
+@pytest.mark.parametrize("page", slow_except(BLOCKS, "README.md", *WITHOUT_TRAINING))
 def test_page(page, tmp_path):
     """The blocks of a page run in order, as one program."""
     for package in re.findall(r"^from (imitation|tianshou)\b", "".join(BLOCKS[page]), re.MULTILINE):

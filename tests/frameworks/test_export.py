@@ -100,7 +100,8 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(LARGE, "tables", "ranking"))
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.slow
 def test_heads_for_large_actions_export(name, tmp_path):
     model, mask = LARGE[name][0]().eval(), LARGE[name][1]
     program = torch.export.export(model, (torch.randn(5, 4), mask(5)), dynamic_shapes=DYNAMIC)

@@ -140,7 +140,7 @@ def relearnt(model):
     return model.policy.evaluate_actions(batch.observations, batch.actions)[1], batch.old_log_prob
 
 
-@pytest.mark.parametrize("case", slow_except(SAMPLE + CASES, *SAMPLE), ids=name_of)
+@pytest.mark.parametrize("case", slow_except(dict.fromkeys(SAMPLE + CASES), *SAMPLE), ids=name_of)
 def test_all_agree(case, tmp_path):
     venv = vec_env(case, tmp_path)
     model = our_model(case, venv)

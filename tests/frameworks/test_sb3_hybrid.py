@@ -29,8 +29,7 @@ def ppo(venv, **options):
     return PPO(policy_for(**options), venv, n_steps=32, batch_size=128, n_epochs=4, learning_rate=5e-3, gamma=0, seed=0)
 
 
-@pytest.mark.parametrize("head", slow_except(HEADS, "only_if"))
-def test_a_masked_kind_with_bounded_parameters_is_learnt_saved_and_exported(head, tmp_path):
+def learnt_and_loaded(head, tmp_path):
     venv = VecNormalize(packed(Moves), norm_obs_keys=["cue"], norm_reward=False)
     model = ppo(venv, head=HEADS[head]()).learn(3000)
     model.save(tmp_path / "model")
@@ -38,9 +37,19 @@ def test_a_masked_kind_with_bounded_parameters_is_learnt_saved_and_exported(head
 
     venv = VecNormalize.load(tmp_path / "statistics", packed(Moves))
     venv.training = False
-    loaded = PPO.load(tmp_path / "model", env=venv)
+    return model, PPO.load(tmp_path / "model", env=venv), venv
+
+
+@pytest.mark.parametrize("head", slow_except(HEADS, "only_if"))
+def test_a_masked_kind_with_bounded_parameters_is_learnt_and_saved(head, tmp_path):
+    _, loaded, venv = learnt_and_loaded(head, tmp_path)
     assert evaluate_policy(loaded, venv, 32)[0] > 3.3
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", HEADS)
+def test_it_acts_the_same_in_onnxruntime_behind_vec_normalize(head, tmp_path):
+    model, loaded, venv = learnt_and_loaded(head, tmp_path)
     export_onnx(loaded, tmp_path / "policy.onnx")
     exported = Exported(tmp_path / "policy.onnx")
     obs = venv.reset()

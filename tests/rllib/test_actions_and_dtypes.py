@@ -27,6 +27,7 @@ def bare(name):
 
 
 @pytest.mark.parametrize("name", REGISTERED)
+@pytest.mark.slow
 def test_a_registered_head_is_not_rescaled(build, name):
     with pytest.raises(ValueError, match=r"normalize_actions is on.*configure\(config\).*normalize_actions=False"):
         build(bare(name))

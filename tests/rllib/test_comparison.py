@@ -177,7 +177,7 @@ def assert_exports(policy, episodes, path):
             state = dict(zip(state, next_state, strict=True))
 
 
-@pytest.mark.parametrize("case", slow_except(SAMPLE + WORKING, *SAMPLE), ids=name_of)
+@pytest.mark.parametrize("case", slow_except(SAMPLE + WORKING, SAMPLE[-1]), ids=name_of)
 def test_all_agree(build, case, tmp_path):
     algorithm = build(our_config(case, log=str(tmp_path)))
     if case.is_old:  # whose remote workers start with weights of their own

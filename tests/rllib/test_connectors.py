@@ -190,6 +190,7 @@ def test_a_run_that_was_saved_over_another_is_the_one_served(build, stacks, tmp_
 
 
 @pytest.mark.parametrize("key", ["action", "linear", "tanh", "val_0", "state_out"])
+@pytest.mark.slow
 def test_any_key_of_the_observation_exports(build, key, tmp_path):
     class Renamed(gym.wrappers.TransformObservation):
         def __init__(self, config):

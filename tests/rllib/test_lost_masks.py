@@ -13,7 +13,6 @@ from ray.tune import register_env
 from actiondist_gym import MaskInObservation
 from actiondist_rllib import Force, configure
 from tests.envs import Elsewhere, Pairs
-from tests.marks import slow_except
 from tests.multi_agent_envs import ParallelInfos, TicTacToeInfos
 from tests.rllib.helpers import FORCE, logits_of, observations, quick
 
@@ -78,7 +77,8 @@ AGENTS = {
 }
 
 
-@pytest.mark.parametrize("kind", slow_except(AGENTS, "turns", "rllib"))
+@pytest.mark.parametrize("kind", AGENTS)
+@pytest.mark.slow
 def test_masks_in_each_agents_info_are_told_and_the_fix_works(build, stack, kind):
     def train(wrap):
         register_env(name := f"{kind}-{stack}-{wrap.__name__}".replace(", ", "-"), lambda _: AGENTS[kind](wrap))

@@ -16,8 +16,9 @@ class Guided(ForceActions):
 
 @pytest.mark.parametrize(
     ("name", "stack"),
-    [("PPO", "new"), ("PPO", "old"), ("DQN", "new"), pytest.param("IMPALA", "new", marks=pytest.mark.slow)],
+    [("PPO", "new"), ("PPO", "old"), ("DQN", "new"), ("IMPALA", "new")],
 )
+@pytest.mark.slow
 def test_forced_fraction_follows_a_guide_down(build, name, stack):
     config = quick(name, stack, Guided, steps=200)
     algorithm = build(configure(config.env_runners(num_env_runners=int(name == "IMPALA"))))

@@ -52,8 +52,9 @@ def student(algorithm, mask, folder, evaluation_interval=1000):
     )
 
 
-@pytest.mark.parametrize("algorithm", ["BC", pytest.param("MARWIL", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("mask", [pytest.param("axes", marks=pytest.mark.slow), "joint"])
+@pytest.mark.parametrize("algorithm", ["BC", "MARWIL"])
+@pytest.mark.parametrize("mask", ["axes", "joint"])
+@pytest.mark.slow
 def test_learns_from_recorded_episodes(build, record, algorithm, mask, tmp_path):
     config = student(algorithm, mask, record(mask))
     built = build(configure(config, transforms=[Ordinal()] if mask == "axes" else [], force=FORCE))
@@ -106,6 +107,7 @@ def test_a_checkpoint_is_served_behind_its_connectors(build, record, algorithm, 
     torch.testing.assert_close(load_policy(tmp_path / "with").distribution(obs).logits, expected.log_softmax(-1))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_connectors_needs_no_evaluation_runner(build, record, tmp_path, recwarn):
     build(configure(student("BC", "joint", record("joint"), evaluation_interval=None))).save(str(tmp_path))
     obs, _ = Pairs().reset(seed=0)

@@ -22,6 +22,7 @@ class Packed(PackActions):
         ("default", FlattenObservations),
     ],
 )
+@pytest.mark.slow
 def test_packed_actions_train_and_are_served(build, head, connector, tmp_path):
     config = quick(env=Packed)
     if connector is not None:

@@ -20,7 +20,6 @@ from actiondist import Ordinal
 from actiondist_rllib import configure, load_policy
 from actiondist_rllib._compat import HAS_DISCRETE_SAC, REPLAYS_NESTED_OBSERVATIONS
 from tests.envs import Mixed, Pairs
-from tests.marks import slow_except
 from tests.rllib.helpers import FORCE, quick
 from tests.rllib.test_own_networks import ByKeys, with_module
 from tests.tasks import TASKS
@@ -212,7 +211,8 @@ FRESH = [name for name in ("ppo", "dqn", "lstm") if name in CASES]
 OTHERS = [name for name in CASES if name not in FRESH]
 
 
-@pytest.mark.parametrize("names", slow_except([FRESH[:1], FRESH[1:]], FRESH[:1]), ids=", ".join)
+@pytest.mark.parametrize("names", [FRESH[:1], FRESH[1:]], ids=", ".join)
+@pytest.mark.slow
 def test_a_new_process_gives_the_greedy_action(build, tmp_path, names):
     for name in names:
         played = play_and_save(name, build, tmp_path / name)
@@ -222,7 +222,8 @@ def test_a_new_process_gives_the_greedy_action(build, tmp_path, names):
     assert result.returncode == 0
 
 
-@pytest.mark.parametrize("name", slow_except(OTHERS, "filtered-frames", "old", "path"))
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.slow
 def test_other_policies(name, build, tmp_path):
     played = play_and_save(name, build, tmp_path)
     assert_serves(load_policy(tmp_path), *played, tmp_path)

@@ -70,6 +70,7 @@ def one_policy_each(config, agents):
 
 
 @pytest.mark.parametrize(("algorithm", "stack"), [("PPO", "new"), ("PPO", "old"), ("DQN", "new")])
+@pytest.mark.slow
 def test_each_policy_has_its_own_space_and_head(build, trains, algorithm, stack):
     config = one_policy_each(quick(algorithm, stack, Team), ["pairs", "single"]).env_runners(num_envs_per_env_runner=1)
     if algorithm == "DQN":
@@ -103,7 +104,8 @@ def test_a_scripted_opponent_reads_the_mask_itself(build, trains):
     assert trains(build(configure(config, force={"pairs": FORCE})), goal=7.0)
 
 
-@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stack", ["new", "old"])
+@pytest.mark.slow
 def test_tictactoe(build, stack):
     config = one_policy_each(quick("PPO", stack, StrictTicTacToe), ["player_1", "player_2"])
     algorithm, StrictTicTacToe.games = build(configure(config.env_runners(num_envs_per_env_runner=1))), 0

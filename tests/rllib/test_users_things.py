@@ -159,6 +159,7 @@ class Secretive(gym.wrappers.TransformObservation):
 
 
 @pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.slow
 def test_removed_keys_stay_hidden_from_the_network(build, trains, filtered):
     def connectors(*args):
         space = Secretive({}).observation_space
