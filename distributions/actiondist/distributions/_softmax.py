@@ -89,7 +89,7 @@ def cut_gradient_at_illegal(logits: Tensor) -> Tensor:
 
 
 def as_shares(weights: Tensor) -> Tensor:
-    """Divides each row of non-negative `weights`, `(..., n)`, by its sum. A row of zeros stays one."""
+    """Divides each row of non-negative `weights`, `(..., n)`, by its sum. A row of zeros is left as it is."""
     if not weights.is_floating_point():
         weights = weights.to(widest_float(weights))
     highest = weights.detach().amax(-1, keepdim=True)

@@ -32,7 +32,7 @@ from actiondist.heads._choice_embedding import ChoiceEmbedding
 from actiondist.heads._composite import CompositeHead
 from actiondist.heads._head import Head, assignable_property, overrides
 from actiondist.heads._legal_paths import LegalPaths
-from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, when_parts_are_empty, with_known_ranges, zero_scores
+from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, when_parts_are_empty, zero_scores
 from actiondist.heads._path_masks import FORCED, Forced, read_path_mask
 from actiondist.heads._path_parts import Part, link_parts
 from actiondist.heads._spec import HeadSpec, WhenEmpty
@@ -111,8 +111,7 @@ class AutoregressiveHead(Head):
 
     @assignable_property
     def spec(self) -> HeadSpec:
-        ranges = [values for part in self._parts.values() for values in part.spec.ranges]
-        return dataclasses.replace(with_known_ranges(super().spec, ranges), on_empty=self._on_empty())
+        return dataclasses.replace(super().spec, on_empty=self._on_empty())
 
     def forward(self, params: Tensor, mask: Mask = None) -> Autoregressive:
         """The whole policy, for the context `params`."""
@@ -186,6 +185,9 @@ class AutoregressiveHead(Head):
             part = self._parts[key]
             if not part.given:
                 in_part(key, part.head.declare_mask, part_example)
+
+    def _ranges_of_parts(self) -> list[range | None]:
+        return [values for part in self._parts.values() for values in part.spec.ranges]
 
     def _on_empty(self) -> WhenEmpty:
         return when_parts_are_empty([part.spec for part in self._parts.values()])

@@ -21,15 +21,7 @@ from actiondist.distributions._conditions import in_both
 from actiondist.heads._adopted import as_part, is_head
 from actiondist.heads._head import Head, assignable_property, overrides, spec_of
 from actiondist.heads._padding import checked_logits, live_logits
-from actiondist.heads._parts import (
-    HeadLike,
-    OnlyIf,
-    check_keys,
-    read_conditions,
-    when_parts_are_empty,
-    with_known_ranges,
-    zero_scores,
-)
+from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, read_conditions, when_parts_are_empty, zero_scores
 from actiondist.heads._spec import HeadSpec
 from actiondist.masks._flags import as_flags, join
 from actiondist.masks._parsed import blank_out, flags_in
@@ -94,8 +86,7 @@ class CompositeHead(Head):
 
     @assignable_property
     def spec(self) -> HeadSpec:
-        spec = with_known_ranges(super().spec, [values for part in self._specs.values() for values in part.ranges])
-        return dataclasses.replace(spec, on_empty=when_parts_are_empty(self._specs.values()))
+        return dataclasses.replace(super().spec, on_empty=when_parts_are_empty(self._specs.values()))
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The parts' final logits side by side. Those of a part that is switched off are all -inf."""
@@ -200,6 +191,9 @@ class CompositeHead(Head):
     def _parts(self) -> dict[Hashable, Head]:
         heads: list[Any] = list(self.heads)  # a ModuleList forgets its items' type
         return dict(zip(self._keys, heads, strict=True))
+
+    def _ranges_of_parts(self) -> list[range | None]:
+        return [values for spec in self._specs.values() for values in spec.ranges]
 
     def _nest(self, values: Mapping[Hashable, _Value]) -> dict[Hashable, _Value | None] | tuple[_Value | None, ...]:
         if self._is_tuple:

@@ -24,7 +24,14 @@ from actiondist.masks._flags import as_flags
 from actiondist.masks._forms import Declared, MaskForm, declared_by, needs_reading
 from actiondist.masks._legal_indices import LegalIndices, faulty_rows, indices_for
 from actiondist.masks._parsed import Limits, select_flags
-from actiondist.masks._ranges import RANGE_KEYS, flags_within, has_faulty_limit, pin_limits, read_ranges
+from actiondist.masks._ranges import (
+    RANGE_KEYS,
+    check_whole_limits,
+    flags_within,
+    has_faulty_limit,
+    pin_limits,
+    read_ranges,
+)
 
 
 class DiscreteHead(Head):
@@ -143,7 +150,8 @@ class DiscreteHead(Head):
         forced = pin_limits(limits, action, is_forced, self._form)
         # A faulty limit is an error here only in a forced row. The others keep theirs, which `logits` refuses.
         if self._validate:
-            flags_within(pin_limits(limits, action, ~is_forced, self._form), self._form)
+            in_forced_rows = pin_limits(limits, action, ~is_forced, self._form)
+            check_whole_limits(in_forced_rows, self._form)
         forced_flags = self._force_flags(flags_within(limits, self._form, check=False), action, is_forced)
         if "legal" in limits:
             forced["legal"] = select_flags(is_forced, forced_flags, limits["legal"])

@@ -14,7 +14,7 @@ from actiondist._nested import parts_in
 from actiondist._stored import Stored
 from actiondist._tensors import is_eager
 from actiondist._types import Action, ActionLike, ArrayLike, Mask, ParsedMask
-from actiondist.heads._spec import HeadSpec, find_example, find_spec
+from actiondist.heads._spec import HeadSpec, find_example, find_spec, with_known_ranges
 from actiondist.masks._flags import as_values, shape_of
 from actiondist.masks._functions import is_function
 from actiondist.masks._legal_indices import LegalIndices
@@ -84,7 +84,8 @@ class Head(Stored, nn.Module):
         To declare a field, override this property with `dataclasses.replace(super().spec, ...)`.
         """
         if self._found_spec is None:
-            self._found_spec = find_spec(self, knows_when_empty=overrides(self, Head, "is_empty"))
+            spec = find_spec(self, knows_when_empty=overrides(self, Head, "is_empty"))
+            self._found_spec = with_known_ranges(spec, self._ranges_of_parts())
         return self._found_spec
 
     def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
@@ -156,6 +157,10 @@ class Head(Stored, nn.Module):
         Args:
             example: One row's mask, without batch dimensions, that holds the highest values that may occur.
         """
+
+    def _ranges_of_parts(self) -> list[range | None]:
+        """For a container, `spec.ranges` as its parts declare them."""
+        return []
 
 
 def overrides(head: Head, base: type, *methods: str) -> bool:

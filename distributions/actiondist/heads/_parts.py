@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -67,14 +66,6 @@ def when_parts_are_empty(specs: Iterable[HeadSpec]) -> WhenEmpty:
     if "raise" in kinds:
         return "raise"
     return "uniform"
-
-
-def with_known_ranges(spec: HeadSpec, ranges: Sequence[range | None]) -> HeadSpec:
-    """Fills in the ranges that trying a container did not show, from those that its parts declare."""
-    if len(ranges) != len(spec.ranges):  # a subclass has other actions
-        return spec
-    known = [found or declared for found, declared in zip(spec.ranges, ranges, strict=True)]
-    return dataclasses.replace(spec, ranges=tuple(known))
 
 
 def zero_scores(head: Head, batch: Sequence[int], device: torch.device) -> Tensor:

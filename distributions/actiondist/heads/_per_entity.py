@@ -21,7 +21,7 @@ from actiondist.distributions._per_entity import PerEntity
 from actiondist.heads._composite import as_part_or_composite, force_and_keep_idle
 from actiondist.heads._head import Head, assignable_property, overrides, spec_of
 from actiondist.heads._padding import live_logits
-from actiondist.heads._parts import HeadLike, with_known_ranges, zero_scores
+from actiondist.heads._parts import HeadLike, zero_scores
 from actiondist.heads._spec import HeadSpec, KeyPath
 from actiondist.masks._entities import split_entities
 from actiondist.masks._flags import as_flags, as_values
@@ -62,12 +62,7 @@ class PerEntityHead(Head):
 
     @assignable_property
     def spec(self) -> HeadSpec:
-        # Each array of an action has all the entities, so its elements repeat before those of the next array.
-        entity_ranges = iter(self._entity_spec.ranges)
-        ranges: list[range | None] = []
-        for array in tensors_in(self._entity_spec.example):
-            ranges += self.n * list(itertools.islice(entity_ranges, array.numel()))
-        return dataclasses.replace(with_known_ranges(super().spec, ranges), on_empty=self._entity_spec.on_empty)
+        return dataclasses.replace(super().spec, on_empty=self._entity_spec.on_empty)
 
     def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
         if overrides(self, PerEntityHead, "logits", "distribution"):
@@ -118,6 +113,14 @@ class PerEntityHead(Head):
 
     def padding_logits(self, like: Tensor) -> Tensor:
         return like.new_full((self.n * self._entity_spec.logit_size,), -math.inf)
+
+    def _ranges_of_parts(self) -> list[range | None]:
+        """Each array of an action has all the entities, so its elements repeat before those of the next array."""
+        entity_ranges = iter(self._entity_spec.ranges)
+        ranges: list[range | None] = []
+        for array in tensors_in(self._entity_spec.example):
+            ranges += self.n * list(itertools.islice(entity_ranges, array.numel()))
+        return ranges
 
     def _policy(self, params: Tensor, mask: Mask) -> PerEntity:
         params, entity_mask = self._by_entity(as_scores(params, self.param_size, "params"), mask)

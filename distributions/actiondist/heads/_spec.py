@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -106,6 +106,14 @@ def find_spec(head: Head, knows_when_empty: bool) -> HeadSpec:
         if spec.on_empty == "raise" and _takes_fractions_for_flags(head, spec):
             spec = dataclasses.replace(spec, on_empty="unchecked")
         return spec
+
+
+def with_known_ranges(spec: HeadSpec, ranges: Sequence[range | None]) -> HeadSpec:
+    """Fills in the ranges that trying a container did not show, from those that its parts declare."""
+    if len(ranges) != len(spec.ranges):  # it has no parts, or is a subclass with other actions
+        return spec
+    known = [found or declared for found, declared in zip(spec.ranges, ranges, strict=True)]
+    return dataclasses.replace(spec, ranges=tuple(known))
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ def flags_within(limits: Limits, form: MaskForm, check: bool = True) -> Tensor |
     A limit may lie beyond the axis's values, or be infinite. With `check`, NaN or a fraction raises `InvalidInput`.
     """
     if check:
-        _check_whole(limits, form)
+        check_whole_limits(limits, form)
     within = None
     for key in RANGE_KEYS:
         if key not in limits:
@@ -132,7 +132,8 @@ def _is_fraction(values: Tensor) -> Tensor:
     return values != values.floor()
 
 
-def _check_whole(limits: Limits, form: MaskForm) -> None:
+def check_whole_limits(limits: Limits, form: MaskForm) -> None:
+    """Raises `InvalidInput` if a limit is NaN or a fraction."""
     is_faulty = has_faulty_limit(limits, form)
     if is_faulty is None or not can_check(is_faulty) or not is_faulty.any():
         return
