@@ -209,8 +209,6 @@ def _check_masks(head: Head, params: Tensor, action_space: Space[Any], mask_spac
     """Has the head read one row of ones, which raises if their shape is not one that it takes."""
     ones = map_leaves(lambda _, leaf: torch.ones(1, *(leaf.shape or ()), device="cpu"), None, mask_space)
     mask = head.read_mask(ones, params)
-    if isinstance(head, FlatHead) and _has_parts(head.base) and parts_of(mask_space) is None:
-        head.check_flat_flags(params)
     if spec_of(head).on_empty == "unchecked":
         return
     if head.is_empty(params, mask).shape != (1,):  # so some of the mask's own dimensions were taken for a batch

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -16,9 +15,10 @@ from actiondist import Head, HeadSpec
 from actiondist._nested import map_tensors, parts_in
 from actiondist._types import ParsedMask
 from actiondist.authoring import Action, ActionLike, ArrayLike, Mask, as_tensor
-from actiondist.distributions._actions import size_of
+from actiondist.heads._spec import zero_params
 from actiondist.masks._flags import shape_of
 from actiondist.masks._forms import Bits, Declared, MaskForm, declared_by
+from actiondist_gym._mask_forms import bits_declared_by
 from actiondist_gym._packing import Packing
 from actiondist_gym._recoded import RecodedDistribution, RecodedHead
 
@@ -103,8 +103,9 @@ class FlatHead(RecodedHead):
             self.base.declare_mask(example)
             return
         self._declared_mask = declared_by(example)
-        if self._bits is not None and (as_tensor(example) == 2).all():
-            self._bits = "gymnasium"
+        if self._bits is not None:
+            self._bits = bits_declared_by(example)
+        self._check_flat_flags()
 
     def _recoded(self, policy: Distribution) -> FlatDistribution:
         return FlatDistribution(policy, self._packing)
@@ -126,36 +127,48 @@ class FlatHead(RecodedHead):
     def _base_mask(self, mask: Mask, params: Tensor) -> Mask:
         if not self._is_flat_flags(mask):
             return mask
-        example = self._packing.example
-        widths = [len(values or ()) for values in self._ranges]  # a continuous element has no flags
-        sizes = tuple([width for width in widths if width])
+        flags = self._form_of_flat_flags().read(mask, params.shape[:-1], params.device)
+        return self._split_by_part(flags)
+
+    def _form_of_flat_flags(self) -> MaskForm:
+        """They have an axis for each discrete element, and none for a continuous one."""
+        sizes = tuple([len(values) for values in self._ranges if values is not None])
         if not sizes:
-            raise ValueError(f"The mask must nest as the head does, with the parts {list(parts_in(example))}.")
+            keys = list(parts_in(self._packing.example))
+            raise ValueError(f"The mask must nest as the head does, with the parts {keys}.")
         grid = self._packing.shape
-        if len(sizes) != math.prod(grid):
+        if len(sizes) < len(self._ranges):
             grid = (len(sizes),)
-        form = MaskForm("axes", sizes, grid, self._bits, self._declared_mask)
-        flags = form.read(mask, params.shape[:-1], params.device)
+        return MaskForm("axes", sizes, grid, self._bits, self._declared_mask)
+
+    def _split_by_part(self, flags: Tensor) -> Mask:
+        """Each part's slice of the flags `(..., width)`, nested as the action is. A continuous part gets None."""
+        element = 0
+        start = 0
 
         def take_next(part: Tensor) -> Tensor | None:
-            nonlocal flags, widths
-            width = sum(widths[: size_of(part)])
-            widths = widths[size_of(part) :]
-            own, flags = flags.split([width, flags.shape[-1] - width], -1)
-            return own if width else None
+            nonlocal element, start
+            own_ranges = self._ranges[element : element + part.numel()]
+            width = sum([len(values) for values in own_ranges if values is not None])
+            own_flags = flags.narrow(-1, start, width)
+            element += part.numel()
+            start += width
+            if width == 0:
+                return None
+            return own_flags
 
-        dealt: Mask = map_tensors(take_next, example)
-        return dealt
+        return map_tensors(take_next, self._packing.example)
 
     @torch.no_grad()
-    def check_flat_flags(self, params: Tensor) -> None:
-        """Raises unless flags that allow one value of each element make that action certain. `params` is one row.
+    def _check_flat_flags(self) -> None:
+        """Raises unless flags that allow one value of each element make that action certain.
 
         A part with another kind of mask, such as one over tuples, may have the same width and yet another meaning.
         """
         ranges = [values for values in self._ranges if values is not None]
         if len(ranges) < len(self._ranges):
             return  # a density would not tell
+        params = zero_params(self, 1)
         action = self(params).mode
         chosen = action.flatten().tolist()
         flags = [value == own for own, values in zip(chosen, ranges, strict=True) for value in values]

@@ -15,7 +15,7 @@ from actiondist.authoring import ActionLike, ArrayLike, Mask, as_tensor, read_bo
 from actiondist.masks._forms import Bits, Declared, MaskForm, declared_by
 from actiondist.masks._ranges import RANGE_KEYS
 from actiondist_gym._grid_distribution import GridDistribution, from_space, to_space
-from actiondist_gym._mask_forms import FLAGS_KEY, bits_of
+from actiondist_gym._mask_forms import FLAGS_KEY, bits_declared_by
 from actiondist_gym._recoded import RecodedHead
 from actiondist_gym._spaces import Grid
 
@@ -73,7 +73,7 @@ class GridHead(RecodedHead):
             return
         self._declared_mask = declared_by(example)
         if self._bits is not None:
-            self._bits = bits_of(self.grid, example)
+            self._bits = bits_declared_by(example)
 
     def _recoded(self, policy: Distribution) -> GridDistribution:
         return GridDistribution(policy, self.grid)

@@ -55,16 +55,19 @@ def form_for(action_space: Space[Any], mask_space: Space[Any] | None) -> MaskFor
     return form_for_grid(grid.nvec, grid.shape, bits_of(action_space, example), declared_by(example))
 
 
-def bits_of(actions: Space[Any] | Grid, example: Mask) -> Bits | None:
-    """How to read a mask with one entry per bit, or None if the action is not a MultiBinary.
+def bits_of(action_space: Space[Any], example: Mask) -> Bits | None:
+    """As `bits_declared_by`, or None if the action is not a MultiBinary."""
+    if not isinstance(action_space, spaces.MultiBinary):
+        return None
+    return bits_declared_by(example)
+
+
+def bits_declared_by(example: Mask) -> Bits:
+    """How to read a MultiBinary's mask with one entry per bit.
 
     Args:
-        actions: The action space, or the grid of a MultiBinary. A grid does not tell a MultiBinary from a Box of
-            0 and 1, so pass one only if the action is known to be bits.
         example: The result of `example_mask`, or None. A mask that may hold a 2 is in Gymnasium's form.
     """
-    if not isinstance(actions, (spaces.MultiBinary, Grid)):
-        return None
     if isinstance(example, Mapping):
         example = example.get(FLAGS_KEY)
     if isinstance(example, Tensor) and (example == 2).all():
@@ -160,13 +163,13 @@ def _space_with_limits(mask: EnvMask, action_space: Space[Any]) -> Space[Any]:
             parts[key] = _space_with_limits(mask[key], actions[key])
     elif parts.keys() <= {FLAGS_KEY, *NUMBER_KEYS}:
         for key in parts.keys() & NUMBER_KEYS:
-            parts[key] = _limit_box(np.shape(mask[key]), action_space)
+            parts[key] = limit_box(np.shape(mask[key]), action_space)
     if isinstance(mask_space, spaces.Dict):
         return spaces.Dict(parts)
     return spaces.Tuple(parts.values())
 
 
-def _limit_box(shape: tuple[int, ...], action_space: Space[Any]) -> spaces.Box:
+def limit_box(shape: tuple[int, ...], action_space: Space[Any]) -> spaces.Box:
     dtype: Any = np.float32
     if is_continuous(action_space):
         dtype = action_space.dtype

@@ -91,9 +91,10 @@ def _paths_of_lookalikes(space: Space[Any]) -> Iterator[list[Hashable]]:
 
 def find_mask(env: Env, obs: Observation, info: Info, key: str) -> EnvMask:
     """The mask from the observation, the info or `action_masks()`, in that order; else None."""
-    mask_space = mask_space_in(env.observation_space, key)
-    if mask_space is not None and key not in obs:
-        return gather(obs, mask_space, key)
+    if isinstance(obs, Mapping) and key not in obs:
+        spread_space = mask_space_in(env.observation_space, key)
+        if spread_space is not None:
+            return gather(obs, spread_space, key)
     for source in (obs, info):
         if isinstance(source, Mapping) and key in source:
             return fill_free_axes(source[key], env.action_space)

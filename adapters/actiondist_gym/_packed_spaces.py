@@ -12,7 +12,15 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from actiondist._stored import StoredByName
-from actiondist_gym._spaces import is_continuous, leaves_of, map_leaves, parts_of, starts_and_counts, to_env_action
+from actiondist_gym._spaces import (
+    is_continuous,
+    leaves_of,
+    map_leaves,
+    parts_of,
+    split_into_leaves,
+    starts_and_counts,
+    to_env_action,
+)
 from actiondist_gym._types import EnvAction
 
 # Past this, float32 skips whole numbers. A packed Box has that dtype, and frameworks store even integers in it.
@@ -25,11 +33,11 @@ class PackedSpace(Space[Any], metaclass=StoredByName):
 
     Attributes:
         unpacked: The environment's action space.
-        mask_keys: The observation's keys that hold the mask, so that a policy can tell if it would miss one.
     """
 
     unpacked: Space[Any]
-    mask_keys: Sequence[str] = ()
+    # The observation's keys that hold the mask, so that a policy can tell if it would miss one.
+    _mask_keys: Sequence[str] = ()
 
     def __eq__(self, other: object) -> bool:
         """Two Dicts with their keys in another order are equal, but they are packed differently."""
@@ -88,7 +96,7 @@ def with_mask_keys(space: Space[Any], mask_keys: Sequence[str]) -> Space[Any]:
     if not isinstance(space, PackedSpace):
         return space
     noted = copy.copy(space)
-    noted.mask_keys = tuple(mask_keys)
+    noted._mask_keys = tuple(mask_keys)
     return noted
 
 
@@ -96,7 +104,7 @@ def check_mask_keys(space: Space[Any], found: Sequence[str]) -> None:
     """Raises if a policy finds only these of the keys in which `PackActions` left the mask."""
     if not isinstance(space, PackedSpace):
         return
-    missing = [key for key in space.mask_keys if key not in found]
+    missing = [key for key in space._mask_keys if key not in found]
     if missing:
         raise ValueError(
             f"PackActions left the mask in {missing}, where the policy would not find it. Give the policy the same "
@@ -130,16 +138,7 @@ def unpack(action: EnvAction, space: Space[Any]) -> EnvAction:
     if packed.shape != space.shape:
         raise ValueError(f"A packed action must be one array of shape {space.shape}, not {action!r}.")
     _check_discrete_parts(packed, space)
-    start = 0
-
-    def take_next(_: None, leaf: Space[Any]) -> NDArray[Any]:
-        nonlocal start
-        shape = leaf.shape or ()
-        piece = packed[start : start + math.prod(shape)]
-        start += len(piece)
-        return piece.reshape(shape).astype(leaf.dtype)
-
-    return to_env_action(map_leaves(take_next, None, space.unpacked), space.unpacked)
+    return to_env_action(split_into_leaves(packed, space.unpacked), space.unpacked)
 
 
 def _check_discrete_parts(packed: NDArray[Any], space: PackedSpace) -> None:

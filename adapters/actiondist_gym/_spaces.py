@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -61,6 +62,20 @@ def leaves_of(space: Space[Any]) -> dict[tuple[Any, ...], Space[Any]]:
     if parts is None:
         return {(): space}
     return {(key, *path): leaf for key, part in parts.items() for path, leaf in leaves_of(part).items()}
+
+
+def split_into_leaves(values: NDArray[Any], space: Space[Any]) -> Any:
+    """Cuts a flat array into the arrays of a space, in order. They nest as the space does, and have its dtypes."""
+    start = 0
+
+    def take_next(_: None, leaf: Space[Any]) -> NDArray[Any]:
+        nonlocal start
+        shape = leaf.shape or ()
+        piece = values[start : start + math.prod(shape)]
+        start += len(piece)
+        return piece.reshape(shape).astype(leaf.dtype)
+
+    return map_leaves(take_next, None, space)
 
 
 def is_continuous(space: Space[Any]) -> bool:

@@ -10,14 +10,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist.masks._ranges import RANGE_KEYS
-from actiondist_gym._mask_forms import FLAGS_KEY, default_flag_space, flag_box, upper_bounds
-from actiondist_gym._spaces import is_continuous, leaves_of, map_leaves, nest_like, parts_of
+from actiondist_gym._mask_forms import FLAGS_KEY, default_flag_space, flag_box, limit_box, upper_bounds
+from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of, split_into_leaves
 from actiondist_gym._types import EnvMask
 
 
@@ -93,8 +92,10 @@ def _array_space(mask: Tensor, own_space: Space[Any] | None, action_space: Space
         if can_reshape or own_space.shape == mask.shape:
             return own_space
     is_limit = mask.dtype != torch.bool
-    if is_limit:
-        return _limit_space(action_space)
+    if is_limit and isinstance(action_space, spaces.Box):
+        return action_space
+    if is_limit:  # a number, which a framework must not encode as it would a discrete observation
+        return limit_box(action_space.shape or (), action_space)
     with contextlib.suppress(ValueError):  # the action may have no default
         default = default_mask_space(action_space)
         if _size(default) == mask.numel():
@@ -102,30 +103,12 @@ def _array_space(mask: Tensor, own_space: Space[Any] | None, action_space: Space
     return flag_box(mask.shape)
 
 
-def _limit_space(action_space: Space[Any]) -> Space[Any]:
-    """A limit is a number, which a framework must not encode as it would a discrete observation."""
-    if isinstance(action_space, spaces.Box):
-        return action_space
-    return spaces.Box(-np.inf, np.inf, action_space.shape or (1,), np.float32)
-
-
 def to_env_mask(mask: EnvMask, space: Space[Any]) -> EnvMask:
     """A head's mask as NumPy arrays in `space`. Flat flags are dealt out in order to the arrays of a nested space."""
     if not isinstance(mask, Tensor):
         parts = parts_of(space) or {}
         return nest_like(space, {key: to_env_mask(mask[key], part) for key, part in parts.items()})
-
-    values = mask.numpy().ravel()
-    start = 0
-
-    def take_next(_: None, leaf: Space[Any]) -> EnvMask:
-        nonlocal start
-        shape = leaf.shape or ()
-        piece = values[start : start + math.prod(shape)]
-        start += len(piece)
-        return piece.reshape(shape).astype(leaf.dtype)
-
-    return map_leaves(take_next, None, space)
+    return split_into_leaves(mask.numpy().ravel(), space)
 
 
 def _nested_space(parts: dict[Any, Space[Any]], is_dict: bool) -> Space[Any]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium as gym
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from actiondist._stored import Stored
 from actiondist_gym._mask_keys import KEY_IF_PRESENT, declared_mask, report_unseen_mask
 from actiondist_gym._packed_spaces import pack, packed_space, unpack, with_mask_keys
-from actiondist_gym._spaces import parts_of
+from actiondist_gym._spaces import part_of, parts_of
 from actiondist_gym._spread_masks import keys_of_mask, spread
 from actiondist_gym._types import Env, EnvAction, Info, Observation, StepResult
 
@@ -40,7 +40,7 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
         (np.int64(1), array([0.5], dtype=float32))
     """
 
-    _derived = ("_key", "_mask_space", "_packs")
+    _derived = ("_key", "_space_to_spread", "_packs")
 
     def __init__(self, env: Env, *, mask_key: str | None = KEY_IF_PRESENT) -> None:
         if not isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
@@ -49,14 +49,18 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
         super().__init__(env)
         self._key = mask_key
         # The policy reports a key that only looks like a mask, as it knows whether a mask_fn reads that.
-        self._mask_space = declared_mask(env.observation_space, mask_key, other_source=True)
-        if self._has_nested_mask():
+        mask_space = declared_mask(env.observation_space, mask_key, other_source=True)
+        self._may_miss_a_mask = mask_key is not None and mask_space is None
+
+        self._space_to_spread: Space[Any] | None = None
+        if parts_of(part_of(env.observation_space, mask_key)) is not None:
+            self._space_to_spread = mask_space
             parts = self.observation(parts_of(env.observation_space))
             self.observation_space = spaces.Dict(list(parts.items()))  # a list keeps its order
+
         packed = packed_space(env.action_space)
         self._packs = packed is not env.action_space
         self.action_space = with_mask_keys(packed, keys_of_mask(self.observation_space, mask_key))
-        self._may_miss_a_mask = mask_key is not None and self._mask_space is None
 
     def _arguments(self) -> dict[str, Any]:
         return {"env": self.env, "mask_key": self._key}
@@ -85,14 +89,10 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
 
     def observation(self, observation: Observation) -> Observation:
         """One of the environment's observations, with its mask as top-level keys."""
-        if self._key is None or self._mask_space is None or not self._has_nested_mask():
+        if self._key is None or self._space_to_spread is None:
             return observation
         others = {key: part for key, part in observation.items() if key != self._key}
-        return {**others, **spread(observation[self._key], self._mask_space, self._key)}
-
-    def _has_nested_mask(self) -> bool:
-        parts = parts_of(self.env.observation_space) or {}
-        return parts_of(parts.get(self._key)) is not None
+        return {**others, **spread(observation[self._key], self._space_to_spread, self._key)}
 
     def _report_unseen_mask(self, info: Info) -> None:
         """A policy on packed actions cannot tell that a mask is missing, since such actions often have none."""
