@@ -45,4 +45,4 @@ def test_ppo_learns(recipe, make_env, options, goal):
     assert collector.collect(n_episode=30, reset_before_collect=True).returns.mean() > goal
     env = make_env()
     obs, _ = env.reset()
-    assert env.step(algorithm.policy(data.Batch(obs=data.Batch([obs]), info={})).act[0].numpy())[1] >= 0
+    assert env.step(algorithm.policy(data.Batch(obs=data.Batch([obs]), info={})).act[0].detach().numpy())[1] >= 0
