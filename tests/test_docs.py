@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from actiondist.distributions._distribution import ActionDistribution
+from actiondist.distributions._graph_distribution import GraphDistribution
 from actiondist_gym._recoded import RecodedDistribution
 from benchmarks.speed import report
 from tests.marks import slow_except
@@ -52,8 +53,10 @@ def test_the_tables_of_timings_are_those_of_the_saved_results():
 
 
 def test_each_distribution_is_in_the_reference():
-    classes = ActionDistribution.__subclasses__() + RecodedDistribution.__subclasses__()
+    classes = [
+        cls for base in (ActionDistribution, GraphDistribution, RecodedDistribution) for cls in base.__subclasses__()
+    ]
     ours = [cls for cls in classes if cls.__module__.startswith("actiondist")]
-    internal = {"DiscreteDistribution", "RecodedDistribution", "Completed", "_EpsilonGreedy"}
+    internal = {"DiscreteDistribution", "GraphDistribution", "RecodedDistribution", "Completed", "_EpsilonGreedy"}
     names = {cls.__name__ for cls in ours} - internal
     assert [name for name in names if f".{name}\n" not in (ROOT / "docs/api.md").read_text("utf-8")] == []

@@ -21,7 +21,7 @@ from actiondist import (
     _tuning,
 )
 from actiondist.authoring import Mask
-from actiondist.distributions import _engines
+from actiondist.distributions.graphs import _engines
 from benchmarks.speed.results import Table
 from benchmarks.speed.timing import Step, inputs, race, without
 

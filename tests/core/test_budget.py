@@ -13,9 +13,10 @@ from torch.distributions import kl_divergence
 from torch.utils.checkpoint import checkpoint
 
 from actiondist import AutoregressiveHead, Bias, BudgetHead, CategoricalHead, CompositeHead, Ordinal, SubsetHead
-from actiondist.distributions import _convolution_tree, _engines
+from actiondist.distributions.graphs import _convolution_tree, _engines
 from actiondist.testing import check_head
 from tests.chance import LEVEL
+from tests.core.engines import FORWARD_BACKWARD, use_forward_backward
 
 COSTS = [0, 3, 3, 1, 0, 2, 9, 4]
 # The head, a mask, and for the oracle: the cost and legality of each slot, and the limits.
@@ -37,10 +38,11 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["numpy", "tree", "tree of loops", "chain"], autouse=True)
+@pytest.fixture(params=["numpy", "tree", "tree of loops", *FORWARD_BACKWARD], autouse=True)
 def engine(request, monkeypatch):
     monkeypatch.setattr(_engines, "MAX_SINGLE_ROW_AXES", 64 if request.param == "numpy" else 0)
-    monkeypatch.setattr(_engines, "tree_is_faster", lambda *_: request.param != "chain")
+    monkeypatch.setattr(_engines, "tree_is_faster", lambda *_: request.param not in FORWARD_BACKWARD)
+    use_forward_backward(request.param, monkeypatch)
     monkeypatch.setattr(_convolution_tree, "MAX_AT_ONCE", 0 if request.param == "tree of loops" else 1500)
 
 

@@ -6,7 +6,8 @@ The readers check keys and shapes. They leave the numbers alone, because a row t
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ def read_bounds(mask: Mask, shape: Sequence[int], params: Tensor) -> Limits:
     """
     batch = params.shape[:-1]
     limits = Limits()
-    for key, given in _entries(mask, ("low", "high")).items():
+    for key, given in entries_of(mask, ("low", "high")).items():
         if isinstance(given, (int, float, list, tuple)) and not torch.compiler.is_dynamo_compiling():
             given = np.asarray(given, float)  # all their digits, so that a limit is rounded only once
         values = as_tensor(given, params.device)
@@ -44,7 +45,7 @@ def read_bounds(mask: Mask, shape: Sequence[int], params: Tensor) -> Limits:
             limits[key] = _for_each_row(key, values, batch, tuple(shape))
         else:
             limits[key] = _one_per_row(key, values, batch)
-    return _with_one_batch(limits, batch, len(shape))
+    return with_one_batch(limits, batch, len(shape))
 
 
 def read_totals(mask: Mask, form: MaskForm, params: Tensor) -> Limits:
@@ -55,7 +56,7 @@ def read_totals(mask: Mask, form: MaskForm, params: Tensor) -> Limits:
     """
     batch = params.shape[:-1]
     limits = Limits()
-    for key, given in _entries(mask, ("legal", *LIMIT_KEYS)).items():
+    for key, given in entries_of(mask, ("legal", *LIMIT_KEYS)).items():
         if key == "legal":
             flags = form.read(given, batch, params.device)
             if _is_per_item(shape_of(given), form):
@@ -69,7 +70,7 @@ def read_totals(mask: Mask, form: MaskForm, params: Tensor) -> Limits:
             limits[key] = _for_each_row(key, values, batch, (1,))
         else:
             limits[key] = _one_per_row(key, values, batch).unsqueeze(-1)
-    return _with_one_batch(limits, batch, 1)
+    return with_one_batch(limits, batch, 1)
 
 
 def for_each_value(entries: Tensor, form: MaskForm, if_left_out: float) -> Tensor:
@@ -87,12 +88,13 @@ def is_not_whole(values: Tensor) -> Tensor:
     return is_faulty.any(-1)
 
 
-def check_whole_numbers(limits: Limits, invalid_rows: Tensor | None = None) -> None:
+def check_whole_numbers(limits: Limits, invalid_rows: Tensor | None = None, of_resource: str = "") -> None:
     """Refuses limits and costs from `read_totals` unless they are whole numbers, 0 or more.
 
     Args:
         limits: The mask.
         invalid_rows: All rows that have a fault of any kind, if they are known. Only the first is then looked at.
+        of_resource: Words for the message that name the resource.
     """
     for key, values in limits.items():
         if key == "legal":
@@ -101,13 +103,13 @@ def check_whole_numbers(limits: Limits, invalid_rows: Tensor | None = None) -> N
         rows = is_faulty if invalid_rows is None else invalid_rows
         if rows.any() and is_faulty[tuple(first_true(rows))]:
             raise InvalidInput(
-                f"The mask's {key!r} must hold whole numbers, 0 or more, but does not in {{row}}. Round them to the "
-                "units of the head, and keep them out of any observation filter.",
+                f"The mask's {key!r}{of_resource} must hold whole numbers, 0 or more, but does not in {{row}}. Round "
+                "them to the units of the head, and keep them out of any observation filter.",
                 rows=rows,
             )
 
 
-def _entries(mask: Mask, keys: tuple[str, ...]) -> dict[str, Mask]:
+def entries_of(mask: Mask, keys: Sequence[Hashable]) -> dict[Any, Mask]:
     """The entries of the mask that are not None."""
     wanted = f"The mask must be a dict with any of {list(keys)}"
     if not isinstance(mask, Mapping):
@@ -170,7 +172,7 @@ def _one_per_row(key: str, values: Tensor, batch: torch.Size) -> Tensor:
     return values.expand(shape)
 
 
-def _with_one_batch(limits: Limits, batch: torch.Size, row_dims: int) -> Limits:
+def with_one_batch(limits: Limits, batch: torch.Size, row_dims: int) -> Limits:
     """Expands all entries to one batch shape, which is larger than `batch` if some entry's is."""
     batches = {key: values.shape[: values.dim() - row_dims] for key, values in limits.items()}
     for own_batch in batches.values():

@@ -8,7 +8,6 @@ All tensors in this module have the rows last, where torch's loops are vectorise
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +17,8 @@ from torch.nn.functional import pad
 
 from actiondist._tensors import constant
 from actiondist.distributions._sampling import log_uniform
-from actiondist.distributions._trellis import Trellis
-
-# If the limit is at least this likely, what underflowed cannot matter, and no second derivative overflows.
-MIN_PROBABILITY = math.exp(-300.0)
+from actiondist.distributions.graphs._cost_graph import Resource
+from actiondist.distributions.graphs._forward_backward import MIN_PROBABILITY
 
 MAX_AT_ONCE = 1500  # elements of a result; for fewer, a call costs more than its arithmetic
 _CONVOLVE = 1
@@ -35,7 +32,8 @@ class ConvolutionTree:
     limit a likely total. The price cancels in every result.
 
     Args:
-        trellis: The problem.
+        scores: Shaped `(rows, axes, values)`.
+        resource: The costs and the limits.
         max_cost: No legal value costs more than this.
         tilt: Whether to tilt.
 
@@ -44,11 +42,11 @@ class ConvolutionTree:
         is_accurate: False if the limit is still too unlikely in some row, or infeasible. Then use another engine.
     """
 
-    def __init__(self, trellis: Trellis, max_cost: int, tilt: bool) -> None:
-        scores = trellis.scores.permute(2, 1, 0).contiguous()  # (values, axes, rows)
-        self._costs = trellis.costs.permute(2, 1, 0).clamp_max(max_cost).contiguous()
+    def __init__(self, scores: Tensor, resource: Resource, max_cost: int, tilt: bool) -> None:
+        scores = scores.permute(2, 1, 0).contiguous()  # (values, axes, rows)
+        self._costs = resource.costs.permute(2, 1, 0).clamp_max(max_cost).contiguous()
         if tilt:
-            price = _find_price(scores.detach(), self._costs.to(scores), trellis.low, trellis.high)
+            price = _find_price(scores.detach(), self._costs.to(scores), resource.low, resource.high)
             scores = scores + price * self._costs
         self._probs = scores.softmax(0)
         log_scale = scores.logsumexp(0).sum(0)
@@ -59,14 +57,14 @@ class ConvolutionTree:
             pair = level.unflatten(1, (2, -1))
             self._pairs.append(pair)
             left, right = pair.unbind(1)
-            length = min(2 * len(level) - 1, trellis.max_total + 1)
+            length = min(2 * len(level) - 1, resource.max_total + 1)
             level = _slide(left, right, length, _CONVOLVE)
 
         totals = constant(tuple(range(len(level))), level).unsqueeze(1)
-        self._final_weights = totals.clamp(trellis.low, trellis.high) == totals  # (totals, rows)
+        self._final_weights = totals.clamp(resource.low, resource.high) == totals  # (totals, rows)
         if tilt:
             # Undo the tilt. Measured from the limit that the price pushes towards, no exponent is positive.
-            anchor = torch.where(price < 0, trellis.high, trellis.low)
+            anchor = torch.where(price < 0, resource.high, resource.low)
             untilt = (price * (anchor - totals)).exp()
             self._final_weights = torch.where(self._final_weights, untilt, 0.0)
             log_scale = log_scale - price * anchor

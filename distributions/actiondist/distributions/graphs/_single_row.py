@@ -1,4 +1,4 @@
-"""The backward recursion on a budget's trellis in NumPy, for acting on one row."""
+"""The backward recursion for a budget with one resource in NumPy, for acting on one row."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist.distributions._convolution_tree import MIN_PROBABILITY
-from actiondist.distributions._trellis import Trellis
+from actiondist.distributions.graphs._cost_graph import Resource
+from actiondist.distributions.graphs._forward_backward import MIN_PROBABILITY
 
 
 class SingleRow:
@@ -23,15 +23,15 @@ class SingleRow:
         is_accurate: False if the weights underflowed or overflowed, or no action is legal. Then use another engine.
     """
 
-    def __init__(self, trellis: Trellis) -> None:
-        self._weights = np.exp(trellis.scores.numpy()[0])
-        self._costs = trellis.costs.numpy()[0]
-        max_total = trellis.max_total
+    def __init__(self, scores: Tensor, resource: Resource) -> None:
+        self._weights = np.exp(scores.numpy()[0])
+        self._costs = resource.costs.numpy()[0]
+        max_total = resource.max_total
 
         # beta[s] is the weight of all the ways to finish from state s. It is long enough for any cost from any state.
         beta = np.zeros(2 * max_total + 2)
-        first_final = max(int(trellis.low), 0)
-        last_final = min(int(trellis.high), max_total)
+        first_final = max(int(resource.low), 0)
+        last_final = min(int(resource.high), max_total)
         beta[first_final : max(last_final + 1, 0)] = 1.0
 
         self._betas: list[NDArray[np.float64]] = []  # after each axis
@@ -47,7 +47,7 @@ class SingleRow:
         log_partition = math.nan
         if self.is_accurate:
             log_partition = math.log(partition)
-        self.log_partition = trellis.scores.new_full((1,), log_partition)
+        self.log_partition = scores.new_full((1,), log_partition)
 
     def sample_once(self) -> Tensor:
         """Draws one action `(axes,)`, by inverting each axis's cumulative distribution in turn."""
