@@ -1,6 +1,7 @@
 """Action distributions in pure PyTorch that keep to what is legal."""
 
 from actiondist import authoring as authoring
+from actiondist import constraints as constraints
 from actiondist import testing as testing
 from actiondist._bins import Bins
 from actiondist._errors import InvalidInput, NoLegalAction
@@ -24,6 +25,7 @@ from actiondist.masks._parsed import Limits
 # isort: split
 # These are written with the public names above, so they come last.
 from actiondist.heads._bounded import BoundedHead
+from actiondist.heads._constrained import ConstrainedHead
 from actiondist.heads._ranking import RankingHead
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "BudgetHead",
     "CategoricalHead",
     "CompositeHead",
+    "ConstrainedHead",
     "GaussianHead",
     "Head",
     "HeadSpec",

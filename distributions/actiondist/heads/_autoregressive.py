@@ -35,7 +35,7 @@ from actiondist.heads._legal_paths import LegalPaths
 from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, when_parts_are_empty, zero_scores
 from actiondist.heads._path_masks import FORCED, Forced, read_path_mask
 from actiondist.heads._path_parts import Part, link_parts
-from actiondist.heads._spec import HeadSpec, WhenEmpty
+from actiondist.heads._spec import HeadSpec, KeyPath, WhenEmpty
 from actiondist.heads._steps import Walk, where_part_applies
 from actiondist.masks._flags import as_flags
 
@@ -188,6 +188,9 @@ class AutoregressiveHead(Head):
 
     def _ranges_of_parts(self) -> list[range | None]:
         return [values for part in self._parts.values() for values in part.spec.ranges]
+
+    def _limits_of_parts(self) -> list[KeyPath]:
+        return [(key, *path) for key, part in self._parts.items() for path in part.spec.limit_shapes]
 
     def _on_empty(self) -> WhenEmpty:
         return when_parts_are_empty([part.spec for part in self._parts.values()])

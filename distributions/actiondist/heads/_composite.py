@@ -22,7 +22,7 @@ from actiondist.heads._adopted import as_part, is_head
 from actiondist.heads._head import Head, assignable_property, overrides, spec_of
 from actiondist.heads._padding import checked_logits, live_logits
 from actiondist.heads._parts import HeadLike, OnlyIf, check_keys, read_conditions, when_parts_are_empty, zero_scores
-from actiondist.heads._spec import HeadSpec
+from actiondist.heads._spec import HeadSpec, KeyPath
 from actiondist.masks._flags import as_flags, join
 from actiondist.masks._parsed import blank_out, flags_in
 
@@ -194,6 +194,9 @@ class CompositeHead(Head):
 
     def _ranges_of_parts(self) -> list[range | None]:
         return [values for spec in self._specs.values() for values in spec.ranges]
+
+    def _limits_of_parts(self) -> list[KeyPath]:
+        return [(key, *path) for key, spec in self._specs.items() for path in spec.limit_shapes]
 
     def _nest(self, values: Mapping[Hashable, _Value]) -> dict[Hashable, _Value | None] | tuple[_Value | None, ...]:
         if self._is_tuple:

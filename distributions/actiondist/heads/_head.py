@@ -14,7 +14,7 @@ from actiondist._nested import parts_in
 from actiondist._stored import Stored
 from actiondist._tensors import is_eager
 from actiondist._types import Action, ActionLike, ArrayLike, Mask, ParsedMask
-from actiondist.heads._spec import HeadSpec, find_example, find_spec, with_known_ranges
+from actiondist.heads._spec import HeadSpec, KeyPath, find_example, find_spec, with_known_ranges
 from actiondist.masks._flags import as_values, shape_of
 from actiondist.masks._functions import is_function
 from actiondist.masks._legal_indices import LegalIndices
@@ -84,7 +84,7 @@ class Head(Stored, nn.Module):
         To declare a field, override this property with `dataclasses.replace(super().spec, ...)`.
         """
         if self._found_spec is None:
-            spec = find_spec(self, knows_when_empty=overrides(self, Head, "is_empty"))
+            spec = find_spec(self, overrides(self, Head, "is_empty"), self._limits_of_parts())
             self._found_spec = with_known_ranges(spec, self._ranges_of_parts())
         return self._found_spec
 
@@ -160,6 +160,10 @@ class Head(Stored, nn.Module):
 
     def _ranges_of_parts(self) -> list[range | None]:
         """For a container, `spec.ranges` as its parts declare them."""
+        return []
+
+    def _limits_of_parts(self) -> list[KeyPath]:
+        """For a container, the keys that lead to each limit that its parts declare."""
         return []
 
 

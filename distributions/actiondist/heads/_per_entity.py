@@ -122,6 +122,9 @@ class PerEntityHead(Head):
             ranges += self.n * list(itertools.islice(entity_ranges, array.numel()))
         return ranges
 
+    def _limits_of_parts(self) -> list[KeyPath]:
+        return list(self._entity_spec.limit_shapes)
+
     def _policy(self, params: Tensor, mask: Mask) -> PerEntity:
         params, entity_mask = self._by_entity(as_scores(params, self.param_size, "params"), mask)
         active = ~self._idle_entities(params, entity_mask)

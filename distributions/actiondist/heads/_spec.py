@@ -82,12 +82,13 @@ def find_example(head: Head) -> Action:
         return map_tensors(_to_cpu, _typical_action(policy))
 
 
-def find_spec(head: Head, knows_when_empty: bool) -> HeadSpec:
+def find_spec(head: Head, knows_when_empty: bool, declared_limits: Sequence[KeyPath] = ()) -> HeadSpec:
     """Describes a head by trying it on one row. It never gets a mask that allows nothing.
 
     Args:
         head: Any head.
         knows_when_empty: Whether it has an `is_empty` of its own. If not, it is taken to check nothing.
+        declared_limits: The keys that lead to the limits of its parts, which may have any names.
     """
     example = find_example(head)
     with _trial(head):
@@ -97,7 +98,7 @@ def find_spec(head: Head, knows_when_empty: bool) -> HeadSpec:
             example=example,
             ranges=tuple(_element_ranges(policy, example)),
             logit_size=len(logits),
-            limit_shapes=_limit_shapes(head, example),
+            limit_shapes=_limit_shapes(head, example, declared_limits),
             is_listable=policy.is_listable and not head.follows_paths,
         )
         if knows_when_empty:
@@ -223,21 +224,22 @@ def _flags_of(action: Tensor, kind: MaskKind, ranges: list[range]) -> Tensor:
 # Limits
 
 
-def _limit_shapes(head: Head, example: Action) -> dict[KeyPath, Shape]:
+def _limit_shapes(head: Head, example: Action, declared: Sequence[KeyPath]) -> dict[KeyPath, Shape]:
     """Offers each part a plain number for each kind of limit, and sees to which shape `read_mask` expands it."""
+    usual = [(*path, name) for path in _paths_in(example) for name in LIMIT_KEYS]
     shapes: dict[KeyPath, Shape] = {}
     params = zero_params(head, 1)
-    for path in _paths_in(example):
-        for name in LIMIT_KEYS:
-            mask: Mask = {name: 1}
-            for key in reversed(path):
-                mask = {key: mask}
-            with contextlib.suppress(Exception):
-                parsed: Any = head.read_mask(mask, params)
-                for key in path:
-                    parsed = parsed[key]
-                if isinstance(parsed, Limits):
-                    shapes[(*path, name)] = tuple(parsed[name].shape[1:])
+    for *path, name in dict.fromkeys([*usual, *declared]):
+        mask: Mask = {name: 1}
+        for key in reversed(path):
+            mask = {key: mask}
+        with contextlib.suppress(Exception):
+            parsed: Any = head.read_mask(mask, params)
+            for key in path:
+                parsed = parsed[key]
+            is_limit = isinstance(parsed, Limits)
+            if is_limit:
+                shapes[(*path, name)] = tuple(parsed[name].shape[1:])
     return shapes
 
 
