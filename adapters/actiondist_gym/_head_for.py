@@ -130,7 +130,7 @@ def _discrete_head(space: Space[Any], mask_space: Space[Any] | None, transforms:
             raise ValueError(
                 f"A mask with the keys {list(mask_space)} needs a head that reads them. For limits on each axis, give "
                 f"'low' and 'high' the action's shape, {space.shape}. Pass a SubsetHead or BudgetHead for limits on a "
-                "total, or an AutoregressiveHead for a mask per part."
+                "total, a ConstrainedHead for 'start', or an AutoregressiveHead for a mask per part."
             )
     if form.kind == "choice":
         return CategoricalHead(form.sizes[0], transforms=transforms)

@@ -22,6 +22,21 @@ _CPU = torch.device("cpu")
 # The keys of a mask of limits. They mean something only in the mask of an action that has no parts.
 FLAGS_KEY = "legal"
 NUMBER_KEYS = {"low", "high", "costs"}
+STARTS_KEY = "start"  # a dict of indices
+
+
+def holds_numbers(key: object, space: Space[Any]) -> bool:
+    """Whether this entry of a mask has numbers and no flags: a limit, a dict of limits, or the indices of starts."""
+    if not isinstance(space, spaces.Dict):
+        return key in NUMBER_KEYS
+    return key == STARTS_KEY or space.spaces.keys() <= NUMBER_KEYS
+
+
+def is_mask_of_limits(mask_space: Space[Any] | None) -> bool:
+    """Whether it is a Dict of numbers and perhaps `legal`, and not one with a mask for each part or axis."""
+    if not isinstance(mask_space, spaces.Dict) or not mask_space.spaces:
+        return False
+    return all(key == FLAGS_KEY or holds_numbers(key, part) for key, part in mask_space.items())
 
 
 def example_mask(mask_space: Space[Any]) -> Mask:
@@ -161,12 +176,19 @@ def _space_with_limits(mask: EnvMask, action_space: Space[Any]) -> Space[Any]:
     if actions is not None:
         for key in parts.keys() & actions.keys():
             parts[key] = _space_with_limits(mask[key], actions[key])
-    elif parts.keys() <= {FLAGS_KEY, *NUMBER_KEYS}:
-        for key in parts.keys() & NUMBER_KEYS:
-            parts[key] = limit_box(np.shape(mask[key]), action_space)
+    elif is_mask_of_limits(mask_space):
+        for key in parts.keys() - {FLAGS_KEY}:
+            parts[key] = _space_of_numbers(mask[key], action_space)
     if isinstance(mask_space, spaces.Dict):
         return spaces.Dict(parts)
     return spaces.Tuple(parts.values())
+
+
+def _space_of_numbers(numbers: EnvMask, action_space: Space[Any]) -> Space[Any]:
+    if not isinstance(numbers, Mapping):
+        return limit_box(np.shape(numbers), action_space)
+    given = {key: part for key, part in numbers.items() if part is not None}
+    return spaces.Dict({key: _space_of_numbers(part, action_space) for key, part in given.items()})
 
 
 def limit_box(shape: tuple[int, ...], action_space: Space[Any]) -> spaces.Box:

@@ -14,8 +14,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from actiondist.masks._ranges import RANGE_KEYS
-from actiondist_gym._mask_forms import FLAGS_KEY, default_flag_space, flag_box, limit_box, upper_bounds
+from actiondist_gym._mask_forms import (
+    FLAGS_KEY,
+    default_flag_space,
+    flag_box,
+    is_mask_of_limits,
+    limit_box,
+    upper_bounds,
+)
 from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of, split_into_leaves
 from actiondist_gym._types import EnvMask
 
@@ -57,8 +63,7 @@ def free_mask(own_space: Space[Any] | None, action_space: Space[Any]) -> EnvMask
     if actions is not None:
         masks = {key: free_mask(own_parts.get(key), action) for key, action in actions.items()}
         return {key: mask for key, mask in masks.items() if mask is not None} or None
-    has_limits = bool(own_parts) and own_parts.keys() <= {FLAGS_KEY, *RANGE_KEYS}
-    if not has_limits or is_continuous(action_space):
+    if not is_mask_of_limits(own_space) or is_continuous(action_space):
         return None
     return {key: upper_bounds(part) for key, part in own_parts.items() if key == FLAGS_KEY}
 

@@ -16,8 +16,9 @@ from actiondist.masks._flags import as_flags
 from actiondist.masks._forms import GYMNASIUM_BITS
 from actiondist.masks._judge import IllegalAction
 from actiondist_gym._judge import Judge, judge_for
-from actiondist_gym._mask_forms import NUMBER_KEYS, list_axes, upper_bounds
+from actiondist_gym._mask_forms import STARTS_KEY, holds_numbers, is_mask_of_limits, list_axes, upper_bounds
 from actiondist_gym._mask_keys import MASK_KEY
+from actiondist_gym._packed_spaces import unpacked_space
 from actiondist_gym._spaces import leaves_of, nest_like, part_of, parts_of
 from actiondist_gym._types import EnvAction, EnvMask, Observation
 
@@ -71,6 +72,8 @@ class MaskCarrier(Stored):
 
     def observe(self, obs: Observation, mask: EnvMask, done: bool = False) -> dict[str, Any]:
         """The observation with the mask in it. A mask of None counts as all zeros."""
+        if mask is not None:
+            mask = _with_defaults(mask, self.mask_space, unpacked_space(self.action_space))
         mask = self._conform(mask, self.mask_space, is_blank=mask is None)
         if self.has_own:
             mask = mask * np.asarray(obs[MASK_KEY]).astype(bool)
@@ -152,6 +155,26 @@ def _given_parts(mask: EnvMask, parts: dict[Any, Space[Any]]) -> dict[Any, EnvMa
     return given
 
 
+def _with_defaults(mask: EnvMask, space: Space[Any], action_space: Space[Any]) -> EnvMask:
+    """Fills in the numbers for which the upper bound would be the wrong default: lower limits, and starts."""
+    parts = parts_of(space)
+    actions = parts_of(action_space) or {}
+    if parts is None:
+        return mask
+    given = _given_parts(mask, parts)
+    filled = {key: _with_defaults(given.get(key), part, actions.get(key, action_space)) for key, part in parts.items()}
+    if actions or not is_mask_of_limits(space):
+        return filled
+
+    low_space = parts.get("low")
+    if isinstance(low_space, spaces.Box) and filled["low"] is None:
+        filled["low"] = low_space.low
+    for name, index_space in (parts_of(parts.get(STARTS_KEY)) or {}).items():
+        if (given.get(STARTS_KEY) or {}).get(name) is None:
+            filled[STARTS_KEY][name] = np.zeros(index_space.shape or (), index_space.dtype)
+    return filled
+
+
 def _as_array(mask: EnvMask, space: Space[Any]) -> NDArray[Any]:
     """The mask in the shape of its space. If that is flat, masks per axis are put side by side."""
     is_flat = len(space.shape or ()) == 1
@@ -170,7 +193,7 @@ def _holds_flags(space: Space[Any]) -> bool:
     """Whether all of a mask's space, but for limits and costs, has the range of flags."""
     parts = parts_of(space)
     if parts is not None:
-        return all(_holds_flags(part) for key, part in parts.items() if key not in NUMBER_KEYS)
+        return all(_holds_flags(part) for key, part in parts.items() if not holds_numbers(key, part))
     if not isinstance(space, spaces.Box):
         return True
     return bool((space.low == 0).all() and (space.high <= 2).all())

@@ -22,6 +22,7 @@ from actiondist.masks._flags import as_flags, shape_of
 from actiondist.masks._forms import MaskForm
 from actiondist.masks._limits import check_whole_numbers, for_each_value, read_bounds, read_totals
 from actiondist.masks._ranges import RANGE_KEYS, flags_within, limits_each_axis, read_ranges
+from actiondist.masks._totals import read_resources
 
 _CPU = torch.device("cpu")
 
@@ -35,7 +36,7 @@ class IllegalAction(InvalidInput):
 
 
 class DiscreteJudge:
-    """Judges a discrete action by flags, by limits on each axis, or by limits on the total of its costs.
+    """Judges a discrete action by flags, by limits on each axis, or by limits on the totals of its costs.
 
     Args:
         form: The form of the flags.
@@ -59,18 +60,36 @@ class DiscreteJudge:
         if not isinstance(mask, Mapping):
             self._check_flags(self._read_flags(mask), action, allow_empty)
             return
+        if any(isinstance(entry, Mapping) for entry in mask.values()):
+            self._check_resources(mask, action, allow_empty)
+            return
         if limits_each_axis({key: shape_of(value) for key, value in mask.items() if value is not None}, self._form):
             self._check_flags(self._read_flags(self._flags_within(mask)), action, allow_empty)
             return
         limits = read_totals(mask, self._form, _one_row())
         check_whole_numbers(limits)
         self._check_flags(self._read_flags(limits.get("legal")), action, allow_empty)
+        self._check_total(limits, action)
+
+    def _check_resources(self, mask: Mapping[str, Mask], action: ActionLike, allow_empty: bool) -> None:
+        try:
+            given = read_resources(mask, [key for key in mask if key != "legal"], self._form, _one_row())
+        except ValueError as error:
+            raise ValueError(f"{error} If only the policy's head can read this mask, pass it as head=.") from None
+        self._check_flags(self._read_flags(given.flags), action, allow_empty)
+        for name, limits in given.numbers.items():
+            check_whole_numbers(limits, of_resource=f" for {name!r}")
+            # A subset's items cost 1 by default, but a budget may have been built with costs of its own.
+            if "costs" in limits or self._form.bits is not None:
+                self._check_total(limits, action, of_resource=f" for {name!r}")
+
+    def _check_total(self, limits: Mapping[str, Tensor], action: ActionLike, of_resource: str = "") -> None:
         low, high = _ordered_limits(limits)
         if action is None:
             return
         total = self._total_cost(limits.get("costs"), action)
         if not _is_within(total, low, high):
-            raise IllegalAction.of(action, f": its costs add up to {total}, outside {low} to {high}")
+            raise IllegalAction.of(action, f": its costs{of_resource} add up to {total}, outside {low} to {high}")
 
     def _flags_within(self, mask: Mapping[str, Mask]) -> Tensor | None:
         shape = self._form.grid
