@@ -4,7 +4,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from actiondist import AutoregressiveHead, BudgetHead, MultiCategoricalHead, PerEntityHead, RankingHead, SubsetHead
+from actiondist import (
+    AutoregressiveHead,
+    BudgetHead,
+    ConstrainedHead,
+    MultiCategoricalHead,
+    PerEntityHead,
+    RankingHead,
+    SubsetHead,
+)
+from actiondist.constraints import Automaton, Forbid, Sum
 
 
 class Echo(gym.Env):
@@ -156,6 +165,45 @@ class Charge(Limits):
         return ((action - low) / (high - low)).item()
 
 
+class Week(Limits):
+    """Off, day or night on each of five days. Nights pay. Chance earns about 2.1.
+
+    There are three or four shifts, no day shift after a night, and at most two nights in a row, counting those that
+    ended the week before.
+    """
+
+    action_space = spaces.MultiDiscrete([3] * 5)
+    mask_space = spaces.Dict(legal=spaces.MultiBinary(15), nights=spaces.Box(0, 2, (1,)))
+
+    def deal(self, random):
+        legal = np.ones((5, 3))
+        legal[random.integers(5), 1] = 0
+        return {"legal": legal.ravel(), "nights": random.integers(0, 3, 1)}
+
+    def judge(self, action):
+        week = "".join("-DN"[shift] for shift in action)
+        assert self.mask["legal"].reshape(5, 3)[range(5), action].all(), f"{week} is masked"
+        assert week.count("-") in (1, 2), f"{week} has too many or too few shifts"
+        assert "ND" not in week, f"{week} has no rest after a night"
+        assert "NNN" not in "N" * int(self.mask["nights"][0]) + week, f"{week} has three nights in a row"
+        return min(week.count("N") / 3, 1)
+
+
+def week_head():
+    def count_nights(nights, day, shift):
+        if shift != 2:
+            return 0
+        return nights + 1 if nights < 2 else None
+
+    rules = {"nights": Automaton(count_nights, starts=range(3)), "shifts": Sum([0, 1, 1] * 5, 3, 4)}
+    rules |= {f"rest {day}": Forbid((day, day + 1), [(2, 1)]) for day in range(4)}
+    return ConstrainedHead([3] * 5, rules)
+
+
+def week_mask(obs):
+    return {"legal": obs["legal"], "start": {"nights": obs["nights"]}}
+
+
 RULES = {"mask_fn": limits, "feature_keys": ["x"]}
 
 # The environment, the options for it, and a return that only a policy that has learned reaches.
@@ -165,5 +213,6 @@ TASKS = {
     "entities": (Cells, lambda: {"head": PerEntityHead(MultiCategoricalHead([2, 3]), 4)}, 3.4),
     "subset": (Picks, lambda: {"head": SubsetHead(6, 2), **RULES}, 3.4),
     "budget": (Shares, lambda: {"head": BudgetHead([4] * 3, (2, 3)), **RULES}, 3.0),
+    "roster": (Week, lambda: {"head": week_head(), "mask_fn": week_mask, "feature_keys": ["x"]}, 3.4),
     "bounded": (Charge, lambda: RULES, 3.2),
 }

@@ -28,6 +28,7 @@ HERE = Path(__file__).parent
 PACKAGES = [
     "actiondist",
     "actiondist.authoring",
+    "actiondist.constraints",
     "actiondist.testing",
     "actiondist_gym",
     "actiondist_rllib",

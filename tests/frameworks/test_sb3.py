@@ -233,7 +233,7 @@ def test_a_second_choice_that_depends_on_the_first(head):
     assert score > 0.85 if head else score < 0.4
 
 
-@pytest.mark.parametrize("name", slow_except(TASKS, "grid", "bounded"))
+@pytest.mark.parametrize("name", slow_except(TASKS, "roster", "bounded"))
 def test_heads_for_actions_too_many_to_list(name, tmp_path):
     make, options, goal = TASKS[name]
     model = model_for(make_vec_env(make, 4, seed=0), **options()).learn(2000)

@@ -15,6 +15,7 @@ from actiondist import (
     BoundedHead,
     BudgetHead,
     CategoricalHead,
+    ConstrainedHead,
     GaussianHead,
     JointHead,
     MultiCategoricalHead,
@@ -22,6 +23,7 @@ from actiondist import (
     SubsetHead,
     UnimodalHead,
 )
+from actiondist.constraints import AllDifferent, Sum
 from tests.laws.oracle import Normal, log_sum_exp
 from tests.laws.user_heads import OnTorch, Sharpened
 
@@ -81,6 +83,15 @@ def subset_limits(rng, draw_flags):
 
 def budget_limits(rng, draw_flags):
     return {"legal": draw_flags(5) | draw_flags(5), "low": rng.integers(1, 3, 1), "high": rng.integers(1, 4, 1)}
+
+
+def resource_limits(rng, draw_flags):
+    weight = {"costs": rng.integers(1, 4, 3), "high": rng.integers(1, 5, 1)}
+    return {"legal": draw_flags(3), "weight": weight, "count": {"low": rng.integers(0, 3, 1)}}
+
+
+def flags_and_start(rng, draw_flags):
+    return {"legal": draw_flags(5) | draw_flags(5), "start": {"total": rng.integers(0, 3, 1)}}
 
 
 def box_limits(rng, draw_flags):
@@ -158,6 +169,27 @@ def budget_scores(params, mask):
     limits = mask or {"legal": None, "low": [1], "high": [3]}
     scores = axes_scores((2, 3), params, limits["legal"])
     return {action: score for action, score in scores.items() if limits["low"][0] <= sum(action) <= limits["high"][0]}
+
+
+def resource_scores(params, mask):
+    limits = mask or {"legal": [True] * 3, "weight": {}, "count": {"low": [0]}}
+    scores = subset_scores(0, 4, params, {"legal": limits["legal"], **limits["weight"]})
+    return {bits: score for bits, score in scores.items() if limits["count"]["low"][0] <= sum(bits) <= 2}
+
+
+def constrained_head(nvec, **options):
+    """The first two axes differ, and their values add up to at most 2, on top of a start of 0, 1 or 2."""
+    costs = [value * (axis < 2) for axis, size in enumerate(nvec) for value in range(size)]
+    constraints = {"distinct": AllDifferent([0, 1]), "total": Sum(costs, high=2, starts=range(3))}
+    return ConstrainedHead(nvec, constraints, **options)
+
+
+def constrained_scores(params, mask):
+    if not isinstance(mask, dict):
+        mask = {"legal": mask, "start": {"total": [0]}}
+    scores = axes_scores((2, 3), params, mask["legal"])
+    room = 2 - mask["start"]["total"][0]
+    return {action: score for action, score in scores.items() if action[0] != action[1] and sum(action) <= room}
 
 
 def ranking_scores(params, mask):
@@ -290,6 +322,33 @@ KINDS = [
         scores=budget_scores,
         draw_mask=budget_limits,
         invalid_limits=({"high": [4]}, {"low": [0]}, {"high": [math.nan]}),
+    ),
+    Kind(
+        "resources",
+        make=partial(SubsetHead, 3, {"weight": (0, 4), "count": (0, 2)}),
+        make_large=partial(SubsetHead, 20, {"weight": (0, 8), "count": (0, 4)}),
+        sizes=(2, 2, 2),
+        scores=resource_scores,
+        draw_mask=resource_limits,
+        invalid_limits=({"weight": {"high": [5]}}, {"count": {"low": [0.5]}}),
+    ),
+    Kind(
+        "constrained",
+        make=partial(constrained_head, (2, 3)),
+        make_large=partial(constrained_head, (20,) * 20),
+        sizes=(2, 3),
+        scores=constrained_scores,
+        draw_mask=flags_and_start,
+        invalid_limits=({"start": {"total": [3]}}, {"start": {"total": [math.nan]}}),
+    ),
+    Kind(
+        "uniform_constrained",
+        make=partial(constrained_head, (2, 3), on_empty="uniform"),
+        make_large=partial(constrained_head, (20,) * 20, on_empty="uniform"),
+        sizes=(2, 3),
+        scores=constrained_scores,
+        draw_mask=flags(5),
+        is_uniform=True,
     ),
     Kind(
         "ranking",

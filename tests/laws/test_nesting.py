@@ -81,10 +81,12 @@ def test_an_invalid_limit_raises_at_any_depth(seed):
     leaf = distinct_leaf(kind)
     case, _ = case_that_depends_on(leaf, seed)
 
-    def spoil(mask):
-        return mask | {name: torch.tensor(limit).expand_as(mask[name]) for name, limit in limits.items()}
+    def spoil(mask, limits=limits):
+        if not isinstance(limits, dict):
+            return torch.tensor(limits).expand_as(mask)
+        return mask | {name: spoil(mask[name], limit) for name, limit in limits.items()}
 
-    assert_invalid(case, case.params, edit_masks(case.model, case.mask, leaf, spoil), "within|whole")
+    assert_invalid(case, case.params, edit_masks(case.model, case.mask, leaf, spoil), "within|whole|index")
 
 
 @seeds(ROUND)
