@@ -10,6 +10,7 @@ nav:
       - recipes/force.md
       - recipes/dependent-choices.md
       - recipes/limits.md
+      - recipes/constraints.md
       - recipes/hybrid.md
       - recipes/imitation.md
       - recipes/imitation-rllib.md
@@ -23,6 +24,7 @@ nav:
   - own-head.md
   - ordinal.md
   - demo.md
+  - rostering.md
   - guarantees.md
   - performance.md
   - api.md
