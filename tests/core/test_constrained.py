@@ -11,7 +11,15 @@ import torch
 from scipy import stats
 from torch.distributions import kl_divergence
 
-from actiondist import ConstrainedHead, InvalidInput, NoLegalAction, Ordinal, PerEntityHead
+from actiondist import (
+    AutoregressiveHead,
+    CategoricalHead,
+    ConstrainedHead,
+    InvalidInput,
+    NoLegalAction,
+    Ordinal,
+    PerEntityHead,
+)
 from actiondist.constraints import AllDifferent, Automaton, Forbid, Sum, _layers
 from actiondist.testing import check_head
 from tests.chance import LEVEL
@@ -269,3 +277,24 @@ def test_a_product_that_is_too_large_is_refused(monkeypatch):
     rules = {"ones": Sum([0, 1, 0] * 12, high=4), "twos": Sum([0, 0, 1] * 12, high=4)}
     with pytest.raises(ValueError, match=r"'twos' \(Sum\) .* together with \['ones'\].*BudgetHead"):
         ConstrainedHead([3] * 12, rules)
+
+
+def test_a_step_that_returns_false_for_illegal_is_reported():
+    with pytest.warns(UserWarning, match="return None for a value that is illegal"):
+        ConstrainedHead([2] * 3, [Automaton(lambda total, axis, value: total + value <= 1 and total + value)])
+
+
+def test_final_logits_that_have_lost_the_start_are_refused():
+    head = ConstrainedHead([2, 2], [Sum([0, 1] * 2, high=258, starts=range(300))])
+    with pytest.raises(ValueError, match="cannot tell 300 starts apart"):
+        head.distribution(head.logits(torch.zeros(4), {"start": {0: 257}}).bfloat16())
+
+
+def test_an_earlier_choice_picks_the_start():
+    head = AutoregressiveHead({"team": CategoricalHead(2), "days": at_most_two_ones()}, 4, given={"days": "team"})
+    action = head(torch.randn(2, 4), {"days": {"start": {"run": torch.tensor([[0], [2]])}}}).sample((100,))
+    assert action["days"][action["team"] == 0][:, 0].any()
+    assert not action["days"][action["team"] == 1][:, 0].any()
+    for starts in ([0, 2], [[0, 2], [0, 2]]):
+        with pytest.raises(ValueError, match=r"is 1 for a single number|last dimension must be 1"):
+            head(torch.randn(2, 4), {"days": {"start": {"run": torch.tensor(starts)}}})

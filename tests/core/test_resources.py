@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.distributions import kl_divergence
 
-from actiondist import BudgetHead, InvalidInput, NoLegalAction, SubsetHead
+from actiondist import BudgetHead, ConstrainedHead, InvalidInput, NoLegalAction, SubsetHead
+from actiondist.constraints import Sum
 from actiondist.testing import check_head
 from benchmarks.speed.timing import peak_bytes
 from tests.core.engines import FORWARD_BACKWARD, use_forward_backward
@@ -97,3 +98,25 @@ def test_the_memory_of_learning_does_not_grow_with_the_batch(monkeypatch):
         policy.entropy().sum().backward()
 
     assert peak_bytes(lambda: learn(32)) < 1.5 * peak_bytes(lambda: learn(8))
+
+
+@pytest.mark.parametrize("engine", ["log space", "log space in pieces", "as chosen"])
+@pytest.mark.parametrize("score", [1e4, 1e6, 1e9, 1e11])
+@pytest.mark.parametrize(
+    "head",
+    [
+        BudgetHead([2] * 3, (0, 1)),
+        BudgetHead([2] * 3, {"weight": (0, 3), "volume": (0, 1)}),
+        ConstrainedHead([2] * 3, [Sum([0, 1] * 3, high=1)]),
+    ],
+    ids=["one", "several", "constrained"],
+)
+def test_huge_scores_that_the_limit_denies(head, score, engine, monkeypatch):
+    """Every axis wants a 1 and only one gets it. The error may grow with the score, but not with its square."""
+    use_forward_backward(engine, monkeypatch)
+    params = torch.tensor([0.0, score] * 3, dtype=torch.float64, requires_grad=True)
+    policy = head(params)
+    entropy = policy.entropy()
+    assert entropy.item() == pytest.approx(math.log(3), abs=1e-14 * score)
+    assert kl_divergence(policy, head(0 * params)).item() == pytest.approx(math.log(4 / 3), abs=1e-14 * score)
+    assert torch.autograd.grad(entropy, params)[0].abs().max() < 1e-14 * score

@@ -68,7 +68,7 @@ class Automaton(Constraint):
 
 def as_starts(starts: Iterable[Hashable]) -> tuple[Hashable, ...]:
     """The start states as a tuple, in which a mask's index can pick."""
-    refusal = f"starts must be a sequence of hashable states other than None, such as (0,), not {brief(starts)}."
+    refusal = f"starts must be a sequence of hashable states, such as (0,), not {brief(starts)}."
     if hasattr(starts, "tolist"):  # a tensor is hashed by its identity
         starts = starts.tolist()
     if not isinstance(starts, Iterable) or isinstance(starts, (str, Set)):
@@ -78,6 +78,8 @@ def as_starts(starts: Iterable[Hashable]) -> tuple[Hashable, ...]:
         hash(states)
     except TypeError:
         raise ValueError(refusal) from None
-    if not states or None in states:
+    if not states:
         raise ValueError(refusal)
+    if None in states:
+        raise ValueError("None means illegal, so it cannot be a start. For 'nothing yet', use a value such as -1.")
     return states

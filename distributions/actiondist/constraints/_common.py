@@ -61,7 +61,7 @@ class Sum(Constraint):
 class AllDifferent(Constraint):
     """No two of these axes take the same value, as in an assignment or a permutation.
 
-    The graph has a state for each set of values that are taken, so this is for up to about 17 values.
+    The graph has a state for each set of values that are taken, so this is for up to 17 values.
 
     Args:
         axes: The numbers of the axes. By default, all.
@@ -83,20 +83,19 @@ class AllDifferent(Constraint):
         for value in self.ignore:
             if not 0 <= value < max(nvec):
                 raise ValueError(f"It ignores the value {value}, but values go from 0 to {max(nvec) - 1}.")
+        own_axes = set(axes)
         last_axis = max(axes)
 
-        def step(taken: int, axis: int, value: int) -> int | None:
-            """`taken` has a bit for each value."""
-            if axis not in axes or value in self.ignore:
+        def step(taken: tuple[int, ...], axis: int, value: int) -> tuple[int, ...] | None:
+            if axis not in own_axes or value in self.ignore:
                 return taken
-            bit = 1 << value
-            if taken & bit:
+            if value in taken:
                 return None
             if axis == last_axis:  # what was taken no longer matters
-                return 0
-            return taken | bit
+                return ()
+            return tuple(sorted((*taken, value)))
 
-        return Automaton(step)
+        return Automaton(step, starts=[()])
 
 
 class Forbid(Constraint):

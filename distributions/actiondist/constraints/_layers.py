@@ -5,6 +5,7 @@ These are multi-valued decision diagrams (Bergman et al. 2016, "Decision Diagram
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -67,6 +68,7 @@ def explore(automaton: Automaton, nvec: Sizes) -> Layers:
         TooLarge: As soon as the graph is.
     """
     size = _Size()
+    stepper = _Stepper(automaton)
     numbers: dict[Hashable, int] = {None: DEAD}  # of the states of one layer
     starts = [numbers.setdefault(state, len(numbers)) for state in automaton.starts]
     successors = []
@@ -76,36 +78,54 @@ def explore(automaton: Automaton, nvec: Sizes) -> Layers:
         numbers = {None: DEAD}
         entries = [DEAD] * num_values
         for state in states:
-            row = _successors_of(automaton, state, axis, num_values, numbers)
+            row = stepper.successors_of(state, axis, num_values, numbers)
             size.add(axis, edges=num_values - row.count(DEAD))
             entries += row
         successors.append(np.array(entries, np.int32).reshape(-1, num_values))
 
+    forbids_nothing = automaton.accept is None and all(table[1:].all() for table in successors)
+    if forbids_nothing and stepper.gave_false:
+        warnings.warn(
+            "An Automaton forbids nothing, and its step returns False. That is a state like any other: return None "
+            "for a value that is illegal.",
+            stacklevel=5,
+        )
     outcomes = [DEAD] + [_outcome(automaton, state) for state in list(numbers)[1:]]
     successors[-1] = np.array(outcomes, np.int32)[successors[-1]]
     return Layers(np.array(starts, np.int32), successors)
 
 
-def _successors_of(
-    automaton: Automaton, state: Hashable, axis: int, num_values: int, numbers: dict[Hashable, int]
-) -> list[int]:
-    """The number of the state that each value leads to. A state that is new is added to `numbers`."""
-    row = []
-    for value in range(num_values):
-        try:
-            next_state = automaton.step(state, axis, value)
-        except Exception as error:
-            raise ValueError(
-                f"Its step raised {error!r} at axis {axis}, state {brief(state)}, value {value}."
-            ) from error
-        try:
-            row.append(numbers.setdefault(next_state, len(numbers)))
-        except TypeError:
-            raise ValueError(
-                f"Its step gave {brief(next_state)} at axis {axis}, state {brief(state)}, value {value}. A state must "
-                "be hashable: use a tuple in place of a list or an array, and a frozenset in place of a set."
-            ) from None
-    return row
+class _Stepper:
+    """Calls a user's `step`, and says where it failed.
+
+    Attributes:
+        gave_false: Whether it has returned False, which may have been meant as "illegal".
+    """
+
+    def __init__(self, automaton: Automaton) -> None:
+        self._step = automaton.step
+        self.gave_false = False
+
+    def successors_of(self, state: Hashable, axis: int, num_values: int, numbers: dict[Hashable, int]) -> list[int]:
+        """The number of the state that each value leads to. A state that is new is added to `numbers`."""
+        row = []
+        for value in range(num_values):
+            try:
+                next_state = self._step(state, axis, value)
+            except Exception as error:
+                raise ValueError(
+                    f"Its step raised {error!r} at axis {axis}, state {brief(state)}, value {value}."
+                ) from error
+            if next_state is False or next_state is np.False_:
+                self.gave_false = True
+            try:
+                row.append(numbers.setdefault(next_state, len(numbers)))
+            except TypeError:
+                raise ValueError(
+                    f"Its step gave {brief(next_state)} at axis {axis}, state {brief(state)}, value {value}. A state "
+                    "must be hashable: use a tuple in place of a list or an array, and a frozenset in place of a set."
+                ) from None
+        return row
 
 
 def _outcome(automaton: Automaton, last_state: Hashable) -> int:

@@ -122,6 +122,12 @@ class ConstrainedHead(Head):
         return logits
 
     def distribution(self, logits: Tensor) -> Constrained:
+        is_rounded = isinstance(logits, Tensor) and logits.is_floating_point() and logits.element_size() <= 2
+        if is_rounded and self._tables.num_starts > 2 / torch.finfo(logits.dtype).eps:
+            raise ValueError(
+                f"Final logits in {logits.dtype} cannot tell {self._tables.num_starts} starts apart. Store them in "
+                "float32, as `logits` gives them."
+            )
         logits = as_scores(logits, self.param_size + 1)
         return Constrained(logits.clone(), self._tables, self._validate)
 
@@ -210,7 +216,7 @@ class ConstrainedHead(Head):
                 continue
             try:
                 indices[name] = read_bounds({"low": index}, (), params)["low"]  # it is shaped as a limit is
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, RuntimeError) as error:
                 raise ValueError(
                     f"The start of {name!r} must be an index into its starts: one for all rows, or one for each row of "
                     f"the batch {tuple(params.shape[:-1])}. It is {reprlib.repr(index)}."

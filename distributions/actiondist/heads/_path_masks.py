@@ -96,12 +96,23 @@ def _check_rows_are_flat(tables: ParsedMask, part: Part, sizes: Sizes, device: t
     """Raises unless the last dimension is a whole mask of the part. A grid's others would be taken for the batch."""
     one_row = map_tensors(lambda table: table.new_ones(1, table.shape[-1]), tables)
     try:
-        part.head.read_mask(one_row, zero_scores(part.head, (1,), device))
+        parsed = part.head.read_mask(one_row, zero_scores(part.head, (1,), device))
+        _check_limits_are_one_row(parsed, part)
     except ValueError as error:
         raise ValueError(
             f"Its mask is given {list(part.given)}, so it must end in the shape {brief(sizes)} and then one dimension "
             f"that holds the part's whole mask. Flatten a grid. Its last dimension alone gives: {error}"
         ) from error
+
+
+def _check_limits_are_one_row(parsed: ParsedMask, part: Part) -> None:
+    """A head may take the last dimension of a limit that is one number for a further batch dimension."""
+    for path, shape in part.spec.limit_shapes.items():
+        limit: object = parsed
+        for key in path:
+            limit = parts_in(limit).get(key)
+        if isinstance(limit, Tensor) and math.prod(shape) == 1 and limit.numel() > 1:
+            raise ValueError(f"{list(path)} is one number, so its last dimension must be 1.")
 
 
 def _read_tables(mask: Mask, part: Part, sizes: Sizes, context: Tensor) -> ParsedMask:
@@ -130,9 +141,11 @@ def _checked_table(table: Tensor, part: Part, sizes: Sizes, width: int | None, c
     """A `width` of None allows any."""
     expected = (*sizes, *table.shape[-1:]) if width is None else (*sizes, width)
     if tuple(table.shape[-len(sizes) - 1 :]) != expected:
+        wanted = brief(expected)
+        if width is None:
+            wanted = f"{brief(sizes)} and then a dimension of its own, which is 1 for a single number"
         raise ValueError(
-            f"Its mask is given {list(part.given)}, so it must end in the shape {brief(expected)}, unlike "
-            f"{tuple(table.shape)}."
+            f"Its mask is given {list(part.given)}, so it must end in the shape {wanted}, unlike {tuple(table.shape)}."
         )
     if broadcast(table.shape[: -len(expected)], context.shape[:-1]) is None:
         raise ValueError(

@@ -75,7 +75,10 @@ class DiscreteJudge:
         try:
             given = read_resources(mask, [key for key in mask if key != "legal"], self._form, _one_row())
         except ValueError as error:
-            raise ValueError(f"{error} If only the policy's head can read this mask, pass it as head=.") from None
+            raise ValueError(
+                f"If only the policy's head can read a mask with the keys {list(mask)}, pass it as head=. Without it, "
+                f"a nested entry is taken for the limits of a resource. {error}"
+            ) from None
         self._check_flags(self._read_flags(given.flags), action, allow_empty)
         for name, limits in given.numbers.items():
             check_whole_numbers(limits, of_resource=f" for {name!r}")

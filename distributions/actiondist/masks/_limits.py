@@ -159,8 +159,8 @@ def _one_per_row(key: str, values: Tensor, batch: torch.Size) -> Tensor:
             values = values.squeeze(-1)
         elif can_check(values) and broadcast(values.shape, batch) is not None:
             warnings.warn(
-                f"The mask's {key!r} has the shape {given_shape}, and is broadcast over the last dimension of the "
-                f"batch {tuple(batch)}. If it fitted as a column with one limit for each row, it would be read as "
+                f"An entry of the mask has the shape {given_shape}, and is broadcast over the last dimension of the "
+                f"batch {tuple(batch)}. If it fitted as a column with one number for each row, it would be read as "
                 "that. Expand it to the batch's shape.",
                 stacklevel=2,
             )

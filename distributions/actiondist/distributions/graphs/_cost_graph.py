@@ -50,6 +50,7 @@ class CostGraph(Graph):
     def __init__(self, resources: Sequence[Resource]) -> None:
         self.resources = resources
         self._dead_state = math.prod([resource.max_total + 1 for resource in resources])
+        self._costs_by_axis: list[tuple[Tensor, ...]] | None = None
 
     def start(self) -> Tensor:
         return torch.zeros_like(self.resources[0].low)
@@ -65,8 +66,7 @@ class CostGraph(Graph):
         return self._dead_state + 1
 
     def successors(self, axis: int, states: Tensor) -> Tensor:
-        costs = [resource.costs[:, axis].unsqueeze(1) for resource in self.resources]
-        return self.after_spending(states.unsqueeze(-1), costs)
+        return self.after_spending(states.unsqueeze(-1), self.costs_of(axis))
 
     def accepts(self, actions: Tensor) -> Tensor:
         is_within = [resource.allows(resource.costs.gather(-1, actions).sum(1)) for resource in self.resources]
@@ -90,11 +90,20 @@ class CostGraph(Graph):
     def num_edges(self) -> int:
         return self.size() * self.resources[0].costs.shape[-1]
 
+    def costs_of(self, axis: int) -> Sequence[Tensor]:
+        """For each resource, the costs of an axis's values, `(rows, 1, values)`."""
+        if self._costs_by_axis is None:  # one call for all axes is several times faster than one for each
+            if not is_eager(self.resources[0].costs):  # a traced tensor must not outlive its trace
+                return [resource.costs[:, axis].unsqueeze(1) for resource in self.resources]
+            by_resource = [resource.costs.unsqueeze(2).unbind(1) for resource in self.resources]
+            self._costs_by_axis = list(zip(*by_resource, strict=True))
+        return self._costs_by_axis[axis]
+
     def states(self) -> Tensor:
         """The numbers of all states of a layer."""
         return torch.arange(self._dead_state + 1, device=self.resources[0].costs.device)
 
-    def after_spending(self, states: Tensor, costs: list[Tensor]) -> Tensor:
+    def after_spending(self, states: Tensor, costs: Sequence[Tensor]) -> Tensor:
         """The states that follow on `states`, given a cost for each resource. All these tensors broadcast."""
         if len(self.resources) == 1:
             return (states + costs[0]).clamp_max(self._dead_state)
@@ -127,11 +136,11 @@ class _CostEdges(DenseEdges):
         return self._graph.after_spending(self._graph.states(), [costs.unsqueeze(-1) for costs in self._costs])
 
     def at_target(self, per_state: Tensor) -> Tensor:
-        if len(self._costs) > 1 or not is_eager(per_state) or len(per_state) == 0:
+        if len(self._costs) > 1 or not is_eager(per_state) or per_state.shape[0] == 0:
             return super().at_target(per_state)
         # With one resource, a value shifts all states by its cost. Copying windows spares an index for every edge.
         (costs,) = self._costs
-        beyond_the_limit = per_state[:, -1:].expand(-1, int(costs.max()))
+        beyond_the_limit = per_state[:, -1:].expand(-1, self._num_targets - 1)
         windows = torch.cat([per_state, beyond_the_limit], 1).unfold(1, self._num_targets, 1)
-        rows = torch.arange(len(costs), device=costs.device).unsqueeze(1)
+        rows = torch.arange(costs.shape[0], device=costs.device).unsqueeze(1)
         return windows[rows, costs]

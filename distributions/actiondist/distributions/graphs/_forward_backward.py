@@ -223,12 +223,25 @@ class LogSpace(ForwardBackward):
         self.log_partition = self._log_betas[0].gather(1, graph.start().unsqueeze(1)).squeeze(1)
 
     def _blocks(self, axis: int) -> Iterator[WeightedEdges]:
+        # Rounding leaves the weights from a state off by the scores' size times epsilon. An expected score would
+        # multiply that by their size again, so they are made to add up to 1.
+        blocks = self._graph.dense_edges(axis)
+        total = Total()
+        for edges in blocks:
+            weights = self._rounded_weights(axis, edges)
+            total.add(edges.sum_by_source(weights))
+        divisor = torch.where(total.value > 0, total.value, 1.0)
+
+        for edges in blocks:
+            if len(blocks) > 1:  # only the last block's are still at hand
+                weights = self._rounded_weights(axis, edges)
+            yield WeightedEdges(edges, weights / edges.at_source(divisor), beta=self._scores.new_ones(()))
+
+    def _rounded_weights(self, axis: int, edges: Edges) -> Tensor:
+        ahead = edges.at_value(self._finite_scores[axis]) + edges.at_target(self._log_betas[axis + 1])
         # The floor gives the edges of a dead end a weight of 0, in place of 0 / 0.
         log_beta = self._log_betas[axis].clamp_min(self._log_zero / 2)
-        for edges in self._graph.dense_edges(axis):
-            ahead = edges.at_value(self._finite_scores[axis]) + edges.at_target(self._log_betas[axis + 1])
-            weights = (ahead - edges.at_source(log_beta)).exp()
-            yield WeightedEdges(edges, weights, beta=self._scores.new_ones(()))
+        return (ahead - edges.at_source(log_beta)).exp()
 
     def _first_alpha(self) -> Tensor:
         return self._is_start()

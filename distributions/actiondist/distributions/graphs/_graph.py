@@ -72,7 +72,9 @@ class DenseEdges(abc.ABC):
         return per_state.gather(1, targets.flatten(1)).view(targets.shape)
 
     def at_value(self, per_value: Tensor) -> Tensor:
-        return per_value.narrow(1, self._values.start, len(self._values)).unsqueeze(-1)
+        if len(self._values) < per_value.shape[1]:
+            per_value = per_value.narrow(1, self._values.start, len(self._values))
+        return per_value.unsqueeze(-1)
 
     def sum_by_source(self, per_edge: Tensor) -> Tensor:
         return per_edge.sum(1)
@@ -139,7 +141,7 @@ def blocks_of_values(num_values: int, num_states: int, per_row: Tensor) -> list[
     """Splits an axis's values, so that no block has too many edges. `per_row` is any tensor `(rows, ...)`."""
     if not is_eager(per_row):  # the number of rows may be symbolic
         return [range(num_values)]
-    edges_per_value = max(len(per_row) * num_states, 1)
+    edges_per_value = max(per_row.shape[0] * num_states, 1)
     block_size = max(MAX_EDGES_PER_BLOCK // edges_per_value, 1)
     return [range(first, min(first + block_size, num_values)) for first in range(0, num_values, block_size)]
 

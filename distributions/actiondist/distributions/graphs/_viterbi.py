@@ -43,7 +43,9 @@ def follow_best(scores: Tensor, graph: Graph, to_go: ToGo, noise: Tensor | None 
     for axis, axis_scores in enumerate(scores.unsqueeze(2).unbind(1)):
         successors = graph.successors(axis, states)
         size = successors.shape[-1]
-        totals = axis_scores[..., :size] + to_go(axis + 1, successors.flatten(1)).view(successors.shape)
+        if size < scores.shape[-1]:  # leave the padding out
+            axis_scores = axis_scores[..., :size]
+        totals = axis_scores + to_go(axis + 1, successors.flatten(1)).view(successors.shape)
         if noise is not None:
             totals = totals - totals.amax(-1, keepdim=True)  # large scores would round the noise away
             totals = totals + noise[axis, ..., :size]
