@@ -60,3 +60,12 @@ def test_each_distribution_is_in_the_reference():
     internal = {"DiscreteDistribution", "GraphDistribution", "RecodedDistribution", "Completed", "_EpsilonGreedy"}
     names = {cls.__name__ for cls in ours} - internal
     assert [name for name in names if f".{name}\n" not in (ROOT / "docs/api.md").read_text("utf-8")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*/*.py")), ids=lambda path: path.stem)
+def test_the_benchmarks_import_only_what_exists(path):
+    """Nothing else runs them, so they could fall behind the helpers that they share."""
+    for module, names in re.findall(r"^from (benchmarks\S+) import (\w.*)$", path.read_text(), re.MULTILINE):
+        pytest.importorskip(module)
+        assert [name for name in names.split(", ") if not hasattr(sys.modules[module], name)] == []

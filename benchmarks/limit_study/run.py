@@ -1,4 +1,4 @@
-"""The exact heads beside repair and a penalty, under one PPO: python -m benchmarks.limit_study.run
+"""The exact heads beside the usual ways to keep to a limit, under one PPO: python -m benchmarks.limit_study.run
 
 Each run is saved as it ends, and one that is saved is not run again.
 """
@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.limit_study.tasks import METHODS, TASKS, Charging
-from benchmarks.speed.timing import print_header, print_row
+from benchmarks.limit_study.tasks import TASKS, Charging
 
 RESULTS = Path(__file__).with_name("results.json")
 SEEDS, BATCHES, ROWS, EPOCHS, LEARNING_RATE, CLIP = 5, 150, 256, 3, 5e-3, 0.2
+CELLS = [(name, method) for name, task in TASKS.items() for method in task.methods]
+# The methods whose actions may break the limit, and are then punished.
+PUNISHED = ("penalty", "stepwise")
 
 
 def network(inputs: int, outputs: int) -> nn.Sequential:
@@ -43,13 +45,13 @@ def run(task: Any, method: str, seed: int) -> dict[str, float]:
     def earned(state: Tensor, action: Tensor) -> Tensor:
         """Under a penalty, an action that breaks the limit earns nothing."""
         reward = task.reward(state, task.repair(state, action))
-        return reward * (task.excess(state, action) == 0) if method == "penalty" else reward
+        return reward * (task.excess(state, action) == 0) if method in PUNISHED else reward
 
     for _ in range(BATCHES):
         with torch.no_grad():
             policy, value = forward(state := task.deal(ROWS))
             logp = policy.log_prob(action := policy.sample())
-            reward = earned(state, action) - (task.excess(state, action) if method == "penalty" else 0)
+            reward = earned(state, action) - (task.excess(state, action) if method in PUNISHED else 0)
             advantage = (reward - value - (reward - value).mean()) / ((reward - value).std() + 1e-8)
         for _ in range(EPOCHS):
             policy, value = forward(state)
@@ -70,18 +72,18 @@ def run(task: Any, method: str, seed: int) -> dict[str, float]:
 def main() -> None:
     torch.set_num_threads(1)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for seed, name, method in itertools.product(range(SEEDS), TASKS, METHODS):
+    for seed, (name, method) in itertools.product(range(SEEDS), CELLS):
         if (key := f"{name} {method} {seed}") not in results:
             results[key] = run(TASKS[name], method, seed)
             RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
-    print_header("task", "method", "sampled", "greedy", "seconds")
-    for name, method in itertools.product(TASKS, METHODS):
+    print("task | method | sampled | greedy | seconds")
+    for name, method in CELLS:
         runs = {
             key: [results[f"{name} {method} {s}"][key] for s in range(SEEDS)]
             for key in ("sampled", "greedy", "seconds")
         }
         shares = [f"{statistics.mean(v):.3f} ({min(v):.3f} to {max(v):.3f})" for v in (runs["sampled"], runs["greedy"])]
-        print_row([name, method, *shares, statistics.mean(runs["seconds"])])
+        print(name, method, *shares, f"{statistics.mean(runs['seconds']):.0f}", sep=" | ")
 
 
 if __name__ == "__main__":

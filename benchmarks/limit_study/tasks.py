@@ -1,4 +1,4 @@
-"""Three one-step tasks under a limit, each with a known optimum and three ways to keep to the limit."""
+"""One-step tasks under a limit, each with a known optimum and three ways to keep to the limit."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from actiondist import BoundedHead, BudgetHead, GaussianHead, Head, MultiCategoricalHead, SubsetHead
+from benchmarks.limit_study.roster import Roster
 
 METHODS = ("exact", "repair", "penalty")
 
@@ -15,6 +16,7 @@ METHODS = ("exact", "repair", "penalty")
 class Knapsack:
     """Twenty items with a value and a weight, and a capacity of 30."""
 
+    methods = METHODS
     entities, features, capacity = 20, 2, 30
 
     def deal(self, rows: int) -> Tensor:
@@ -47,6 +49,7 @@ class Knapsack:
 class Shares:
     """At most 20 units over 8 sites. Each pays its demand times the square root of what it gets."""
 
+    methods = METHODS
     entities, features = 8, 1
 
     def deal(self, rows: int) -> Tensor:
@@ -75,6 +78,7 @@ class Shares:
 class Charging:
     """Four batteries, each with limits of its own and a rate that it would like."""
 
+    methods = METHODS
     entities, features = 4, 3
 
     def deal(self, rows: int) -> Tensor:
@@ -100,4 +104,4 @@ class Charging:
         return self.reward(state, self.repair(state, state[..., 0]))
 
 
-TASKS: dict[str, Any] = {"knapsack": Knapsack(), "shares": Shares(), "charging": Charging()}
+TASKS: dict[str, Any] = {"knapsack": Knapsack(), "shares": Shares(), "charging": Charging(), "roster": Roster()}

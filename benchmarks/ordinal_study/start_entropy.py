@@ -14,7 +14,6 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from actiondist import CategoricalHead, MaskedCategorical, Ordinal
 from actiondist_gym import BinActions
 from actiondist_rllib import configure
-from benchmarks.speed.timing import print_header, print_row
 
 BINS = (11, 101)
 
@@ -39,12 +38,12 @@ def first_logits(config: PPOConfig) -> torch.Tensor:
 
 def main() -> None:
     tune.register_env("binned", lambda config: BinActions(gym.make("Pendulum-v1"), config["bins"]))
-    print_header("stack", "model", "bins", "RLlib's last layer", "`configure`")
+    print("stack | model | bins | RLlib's last layer | `configure`")
     for stack, lstm, bins in itertools.product(("new", "old"), (False, True), BINS):
         before = CategoricalHead(bins, transforms=[Ordinal()])(first_logits(stock(stack, lstm, bins)))
         after = MaskedCategorical(first_logits(configure(stock(stack, lstm, bins), transforms=[Ordinal()])))
         shares = [f"{policy.entropy().mean() / math.log(bins):.1%}" for policy in (before, after)]
-        print_row([stack, "LSTM" if lstm else "default", bins, *shares])
+        print(stack, "LSTM" if lstm else "default", bins, *shares, sep=" | ")
 
 
 if __name__ == "__main__":
