@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from actiondist._errors import in_part
-from actiondist._nested import by_part, map_tensors
+from actiondist._nested import by_part, map_tensors, parts_in
 from actiondist._tensors import brief, broadcast, can_check
 from actiondist._types import Action, Mask, ParsedMask, Shape, Sizes
 from actiondist.heads._parts import zero_scores
