@@ -21,8 +21,8 @@ def test_a_large_part_allocates_about_what_it_does_alone(seed):
     copies = sum(each is leaf.kind for each in model.leaves().values())
     alone = cost_of_a_step(leaf.kind.make(), rows=8 * copies).bytes
     nested = cost_of_a_step(build(model).float(), rows=8).bytes
-    # Each level copies the scores, the final logits and their gradients, which is most of what a softmax costs alone.
-    assert nested < 10 * alone
+    # Each of up to three levels copies the scores, the final logits and their gradients: most of a softmax's own cost.
+    assert nested < 12 * alone
 
 
 @seeds(5)

@@ -45,7 +45,8 @@ class _Given(NamedTuple):
         if self.flags is not None:
             mask["legal"] = self.flags
         if self.starts:
-            mask["start"] = Limits(self.starts)  # so that an index of 0 is not taken for a flag
+            # As limits, so that 0 is not taken for a flag, and with a dimension of their own, as containers expect.
+            mask["start"] = Limits({name: index.unsqueeze(-1) for name, index in self.starts.items()})
         return mask
 
 
@@ -103,7 +104,7 @@ class ConstrainedHead(Head):
 
     @property
     def spec(self) -> HeadSpec:
-        limit_shapes: dict[tuple[Hashable, ...], tuple[int, ...]] = {("start", name): () for name in self._num_starts}
+        limit_shapes: dict[tuple[Hashable, ...], tuple[int, ...]] = {("start", name): (1,) for name in self._num_starts}
         return dataclasses.replace(super().spec, limit_shapes=limit_shapes, on_empty=self._on_empty)
 
     def logits(self, params: Tensor, mask: Mask = None) -> Tensor:
@@ -215,7 +216,7 @@ class ConstrainedHead(Head):
             if index is None:
                 continue
             try:
-                indices[name] = read_bounds({"low": index}, (), params)["low"]  # it is shaped as a limit is
+                indices[name] = _read_index(index, params, was_read=isinstance(starts, Limits))
             except (TypeError, ValueError, RuntimeError) as error:
                 raise ValueError(
                     f"The start of {name!r} must be an index into its starts: one for all rows, or one for each row of "
@@ -272,6 +273,13 @@ class ConstrainedHead(Head):
             "the index out of any observation filter.",
             rows=rows,
         )
+
+
+def _read_index(index: Mask, params: Tensor, was_read: bool) -> Tensor:
+    """One number for each row, `(...)`, which may be given in any shape that a limit may."""
+    if was_read:
+        return read_bounds({"low": index}, (1,), params)["low"].squeeze(-1)
+    return read_bounds({"low": index}, (), params)["low"]
 
 
 def _with_one_batch(given: _Given, params: Tensor) -> _Given:

@@ -63,8 +63,10 @@ def split_entities(values: Tensor, n: int, batch: Shape, flat_shapes: Mapping[in
 
 def _own_shape(row: Shape, n: int, flat_shapes: Mapping[int, Shape]) -> Shape | None:
     """The shape of one entity's share of a row, or None if the row does not hold `n` entities."""
-    if len(row) == 1 and row[0] % n == 0 and row[0] // n in flat_shapes:
-        return flat_shapes[row[0] // n]
+    if len(row) == 1 and row[0] % n == 0:
+        width = int(row[0]) // n  # under torch.jit.trace a size is a tensor, which is no key of a dict
+        if width in flat_shapes:
+            return flat_shapes[width]
     for entity_dims in reversed(range(len(row))):
         if math.prod(row[:entity_dims]) == n:
             return row[entity_dims:]
