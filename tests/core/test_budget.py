@@ -17,7 +17,9 @@ from actiondist.distributions.graphs import _convolution_tree, _engines
 from actiondist.testing import check_head
 from tests.chance import LEVEL
 from tests.core.engines import FORWARD_BACKWARD, use_forward_backward
+from tests.marks import slow_except
 
+ENGINES = ["numpy", "tree", "tree of loops", *FORWARD_BACKWARD]
 COSTS = [0, 3, 3, 1, 0, 2, 9, 4]
 # The head, a mask, and for the oracle: the cost and legality of each slot, and the limits.
 CASES = {
@@ -38,7 +40,7 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["numpy", "tree", "tree of loops", *FORWARD_BACKWARD], autouse=True)
+@pytest.fixture(params=slow_except(ENGINES, "numpy", "tree", "products", "log space in pieces"), autouse=True)
 def engine(request, monkeypatch):
     monkeypatch.setattr(_engines, "MAX_SINGLE_ROW_AXES", 64 if request.param == "numpy" else 0)
     monkeypatch.setattr(_engines, "tree_is_faster", lambda *_: request.param not in FORWARD_BACKWARD)

@@ -15,6 +15,7 @@ from actiondist import Bias, JointHead, Ordinal
 from actiondist_gym import BinActions
 from actiondist_rllib import Force, configure, register
 from tests.envs import FORCED, Pairs, in_danger
+from tests.marks import slow_except
 from tests.rllib.helpers import FORCE, SAC, learner_of, logits_of, module_logits, needs_sac, observations, quick
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 8}
@@ -97,7 +98,7 @@ def test_mask_fn_and_the_observations_mask_both_apply(build, stack):
     assert torch.equal(legal.view(-1, 3, 4), obs["action_mask"].bool() & not_first_row(obs))
 
 
-@pytest.mark.parametrize("bins", [11, 101])
+@pytest.mark.parametrize("bins", slow_except([11, 101], 101))
 @pytest.mark.parametrize("model", [{}, LSTM], ids=["default", "lstm"])
 def test_an_ordinal_policy_starts_near_uniform(build, stack, bins, model):
     class Pendulum(BinActions):

@@ -11,6 +11,7 @@ from actiondist import AutoregressiveHead
 from actiondist_gym import head_for
 from actiondist_rllib import Force, configure
 from tests.envs import More, Pairs
+from tests.marks import slow_except
 from tests.rllib.helpers import FORCE, SAC, learns, lone_module, module_logits, observations, quick
 from tests.tasks import RULES, TASKS, Charge, Echo
 
@@ -21,7 +22,7 @@ def chain():
     return AutoregressiveHead([3, 4], 16)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", slow_except(TASKS, "grid", "entities", "subset", "roster"))
 def test_ppo_learns(build, trains, name):
     env, options, goal = TASKS[name]
     assert trains(build(configure(quick(env=env), **options())), goal)

@@ -6,6 +6,7 @@ import pytest
 from actiondist import Ordinal, UnimodalHead
 from actiondist_rllib import Force, configure, register
 from tests.envs import BY_INDICES, Listed, Mixed, Pairs, in_danger
+from tests.marks import slow_except
 from tests.rllib.helpers import FORCE, SAC, learns, needs_sac, quick
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 5}
@@ -50,7 +51,7 @@ def test_a_bare_custom_action_dist(build, trains, name):
 
 
 @pytest.mark.parametrize("algorithm", ["APPO", "IMPALA", "DQN", SAC])
-@pytest.mark.parametrize("mask", ["axes", "joint"])
+@pytest.mark.parametrize("mask", slow_except(["axes", "joint"], "axes"))
 def test_new_stack(build, trains, algorithm, mask):
     transforms = [Ordinal()] if mask == "axes" and algorithm != "DQN" else []
     assert trains(build(configure(quick(algorithm, mask=mask, danger=True), transforms=transforms, force=FORCE)))

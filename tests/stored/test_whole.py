@@ -14,6 +14,7 @@ from ray.rllib.core.rl_module import RLModule
 
 from actiondist_rllib import load_policy
 from actiondist_sb3 import policy_for
+from tests.marks import slow_except
 from tests.rllib.helpers import FORCE, logits_of, module_logits
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
@@ -57,7 +58,15 @@ def test_bins_force_and_a_users_subclass(things):
         assert each(params, [0, 0, 0]).probs[0].tolist() == pytest.approx([1 / 3] * 3)
 
 
-@pytest.mark.parametrize("name", ["ppo-own-filtered", "ppo-nested", "ppo-old", "appo-own", "dqn-own", "sac-own"])
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        ["ppo-own-filtered", "ppo-nested", "ppo-old", "appo-own", "dqn-own", "sac-own"],
+        "ppo-own-filtered",
+        "ppo-old",
+        "dqn-own",
+    ),
+)
 def test_an_algorithm_trains_on(checkpoints, name, request):
     if "appo" in name:
         request.getfixturevalue("local_ray")
