@@ -158,9 +158,9 @@ def _given_parts(mask: EnvMask, parts: dict[Any, Space[Any]]) -> dict[Any, EnvMa
 def _with_defaults(mask: EnvMask, space: Space[Any], action_space: Space[Any]) -> EnvMask:
     """Fills in the numbers for which the upper bound would be the wrong default: lower limits, and starts."""
     parts = parts_of(space)
-    actions = parts_of(action_space) or {}
     if parts is None:
         return mask
+    actions = parts_of(action_space) or {}
     given = _given_parts(mask, parts)
     filled = {key: _with_defaults(given.get(key), part, actions.get(key, action_space)) for key, part in parts.items()}
     if actions or not is_mask_of_limits(space):
@@ -169,8 +169,10 @@ def _with_defaults(mask: EnvMask, space: Space[Any], action_space: Space[Any]) -
     low_space = parts.get("low")
     if isinstance(low_space, spaces.Box) and filled["low"] is None:
         filled["low"] = low_space.low
-    for name, index_space in (parts_of(parts.get(STARTS_KEY)) or {}).items():
-        if (given.get(STARTS_KEY) or {}).get(name) is None:
+    index_spaces = parts_of(parts.get(STARTS_KEY)) or {}
+    given_starts = given.get(STARTS_KEY) or {}
+    for name, index_space in index_spaces.items():
+        if given_starts.get(name) is None:
             filled[STARTS_KEY][name] = np.zeros(index_space.shape or (), index_space.dtype)
     return filled
 

@@ -81,8 +81,11 @@ class ForwardBackward(abc.ABC):
             next_d_alpha = Total()
             blocks = []
             for (edges, weights, beta), flow in layer:
-                d_flow = torch.addcmul(edges.at_source(d_alpha) * weights, flow, edges.at_value(terms_by_axis[axis]))
+                # flow = alpha[s] * w, so d_flow = d_alpha[s] * w + flow * term
+                edge_terms = edges.at_value(terms_by_axis[axis])
+                d_flow = torch.addcmul(edges.at_source(d_alpha) * weights, flow, edge_terms)
                 next_d_alpha.add(edges.sum_by_target(d_flow))
+                # p = flow * beta[t], so d_p = d_flow * beta[t] + flow * d_beta[t]
                 d_probs = torch.addcmul(d_flow * beta, flow, edges.at_target(d_betas[axis + 1]))
                 blocks.append(edges.sum_by_value(d_probs))
             covariances.append(self._one_axis(blocks))
@@ -117,6 +120,7 @@ class ForwardBackward(abc.ABC):
             yield block, flow
 
     def _beta_derivatives(self, terms_by_axis: Sequence[Tensor]) -> list[Tensor]:
+        """For each layer, `d_beta[s] = sum over the edges that leave s of w * (d_beta[t] + term * beta[t])`."""
         d_betas = [torch.zeros_like(self._graph.is_final(), dtype=self._scores.dtype)]
         for axis in reversed(self._axes):
             d_beta = Total()
