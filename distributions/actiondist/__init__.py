@@ -26,7 +26,9 @@ from actiondist.masks._parsed import Limits
 # These are written with the public names above, so they come last.
 from actiondist.heads._bounded import BoundedHead
 from actiondist.heads._constrained import ConstrainedHead
+from actiondist.heads._matching import MatchingHead
 from actiondist.heads._ranking import RankingHead
+from actiondist.heads._simplex import SimplexHead
 
 __all__ = [
     "ActionDistribution",
@@ -47,12 +49,14 @@ __all__ = [
     "LegalIndices",
     "Limits",
     "MaskedCategorical",
+    "MatchingHead",
     "MultiCategorical",
     "MultiCategoricalHead",
     "NoLegalAction",
     "Ordinal",
     "PerEntityHead",
     "RankingHead",
+    "SimplexHead",
     "SubsetHead",
     "Temperature",
     "UnimodalHead",

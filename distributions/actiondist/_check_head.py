@@ -35,7 +35,7 @@ def check_head(head: object, mask: Mask = None, *, is_legal: Judge | None = None
     | inputs | Neither stage changes its arguments. |
     | two stages | `head(params, mask)` is `distribution(logits(params, mask))`, which uses no weights or state. |
     | sampling | Samples follow `log_prob`, and repeat under a seed. |
-    | mode | It is legal and, if the action is discrete and has no path, no sample is more probable. |
+    | mode | It is legal and, unless it is greedy or continuous, no sample is more probable. |
     | entropy, KL | They are the means that `log_prob` implies. |
     | gradients | They are finite and agree with finite differences, for `params` and for the head's weights. |
     | mask | It has an effect, no scores overcome it, and what it forbids has a log-probability of exactly -inf. |

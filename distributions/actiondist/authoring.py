@@ -9,7 +9,7 @@ from actiondist._tensors import as_scores, as_tensor, can_check, widest_float
 from actiondist._types import Action, ActionLike, ArrayLike, Mask
 from actiondist.distributions._distribution import sum_along_path
 from actiondist.masks._forms import MaskForm
-from actiondist.masks._limits import read_bounds
+from actiondist.masks._limits import read_bounds, round_inwards
 
 __all__ = [
     "Action",
@@ -21,6 +21,7 @@ __all__ = [
     "can_check",
     "read_bounds",
     "read_flags",
+    "round_inwards",
     "sum_along_path",
     "widest_float",
 ]

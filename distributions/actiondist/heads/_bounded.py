@@ -24,6 +24,7 @@ from actiondist.authoring import (
     can_check,
     read_bounds,
     read_flags,
+    round_inwards,
     widest_float,
 )
 from actiondist.distributions._truncated import TruncatedGaussian
@@ -85,7 +86,7 @@ class BoundedHead(Head):
             self._check_limits(low, high, box)
         mean, log_std = _gaussian(params, box)
         high = torch.maximum(low, high)  # they may be in order in float32 alone
-        low, high = _round_inwards(low, high, params.dtype)
+        low, high = round_inwards(low, high, params.dtype)
         return torch.cat(torch.broadcast_tensors(mean, log_std, low, high), -1)
 
     def distribution(self, logits: Tensor) -> TruncatedGaussian:
@@ -203,17 +204,3 @@ def _gaussian(params: Tensor, box: Tensor) -> tuple[Tensor, Tensor]:
     unit = torch.where(lowest < highest, (highest - lowest) / 2, 1.0).to(params.dtype)
     mean, log_std = params.clone().chunk(2, -1)  # the backward pass reads them, and the caller may edit theirs
     return centre + unit * mean, log_std.clamp(-_MAX_LOG_STD, _MAX_LOG_STD) + unit.log()
-
-
-def _round_inwards(low: Tensor, high: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Casts the limits, so that a sample is within them as they were given, if `dtype` has any number between them."""
-    if dtype == low.dtype:
-        return low, high
-    nearest_low = low.to(dtype)
-    nearest_high = high.to(dtype)
-    step = torch.finfo(dtype).eps  # one unit in the last place, or two; `nextafter` does not export
-    inner_low = torch.where(nearest_low < low, nearest_low + nearest_low.abs() * step, nearest_low)
-    inner_high = torch.where(nearest_high > high, nearest_high - nearest_high.abs() * step, nearest_high)
-    has_room = inner_low <= inner_high
-    middle = ((low + high) / 2).to(dtype)
-    return torch.where(has_room, inner_low, middle), torch.where(has_room, inner_high, middle)

@@ -48,10 +48,12 @@ class Head(Stored, nn.Module):
         follows_paths: True if final logits can hold only one action's path, as later choices need weights. Then
             `forward` gives the whole policy, `policy.along(action).logits` are that action's final logits, and
             `logits` gives those of a drawn one.
+        has_greedy_mode: True if `mode` makes one choice after another, and so need not be the most probable action.
     """
 
     param_size: int
     follows_paths = False
+    has_greedy_mode = False
 
     _derived: ClassVar[tuple[str, ...]] = ("_found_spec", "_found_example")
     _found_spec: HeadSpec | None = None

@@ -185,3 +185,20 @@ def with_one_batch(limits: Limits, batch: torch.Size, row_dims: int) -> Limits:
     for key, values in limits.items():
         expanded[key] = values.expand(batch + values.shape[values.dim() - row_dims :])
     return expanded
+
+
+def round_inwards(low: Tensor, high: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Casts two limits to `dtype`, so that whatever lies between the results lies between the originals.
+
+    If `dtype` has no number between them, both become the nearest one.
+    """
+    if dtype == low.dtype:
+        return low, high
+    nearest_low = low.to(dtype)
+    nearest_high = high.to(dtype)
+    step = torch.finfo(dtype).eps  # one unit in the last place, or two; `nextafter` does not export
+    inner_low = torch.where(nearest_low < low, nearest_low + nearest_low.abs() * step, nearest_low)
+    inner_high = torch.where(nearest_high > high, nearest_high - nearest_high.abs() * step, nearest_high)
+    has_room = inner_low <= inner_high
+    middle = ((low + high) / 2).to(dtype)
+    return torch.where(has_room, inner_low, middle), torch.where(has_room, inner_high, middle)
