@@ -8,9 +8,11 @@ from actiondist import (
     AutoregressiveHead,
     BudgetHead,
     ConstrainedHead,
+    MatchingHead,
     MultiCategoricalHead,
     PerEntityHead,
     RankingHead,
+    SimplexHead,
     SubsetHead,
 )
 from actiondist.constraints import Automaton, Forbid, Sum
@@ -107,6 +109,21 @@ class Grid(Task):
         return action.tolist() == [2, 3, 1]
 
 
+class Fleet(Task):
+    """Four vehicles and three jobs, of which job `i` suits vehicle `i + 1`. Chance earns about 1.1."""
+
+    action_space, mask_space = spaces.MultiDiscrete([4] * 4), spaces.MultiBinary([4, 3])
+
+    def deal(self, random):
+        return (random.random((4, 3)) < 0.6) | np.eye(4, 3, -1, bool)
+
+    def judge(self, action):
+        (vehicles,) = np.nonzero(action < 3)
+        assert self.mask[vehicles, action[vehicles]].all(), f"{action} is illegal"
+        assert len(set(action[vehicles])) == len(vehicles), f"{action} has a job twice"
+        return np.mean(action[1:] == [0, 1, 2])
+
+
 class Limits(Task):
     """Its limits are keys of the observation, since Stable-Baselines3 takes no nested one."""
 
@@ -165,6 +182,21 @@ class Charge(Limits):
         return ((action - low) / (high - low)).item()
 
 
+class Portfolio(Limits):
+    """Four capped assets, of which one is not traded. The first pays. Chance earns about 2.4."""
+
+    action_space = spaces.Box(0, 1, (4,))
+    mask_space = spaces.Dict(legal=spaces.MultiBinary(4), high=spaces.Box(0, 1, (4,)), total=spaces.Box(0, 1, (1,)))
+
+    def deal(self, random):
+        return {"legal": [1, *(random.permutation(3) < 2)], "high": random.uniform(0.4, 0.6, 4), "total": [0.9]}
+
+    def judge(self, action):
+        assert ((action >= 0) & (action <= self.mask["high"] * self.mask["legal"])).all(), f"{action} is illegal"
+        assert abs(action.sum() - 0.9) < 1e-6, f"{action} does not add up"
+        return action[0] / self.mask["high"][0]
+
+
 class Week(Limits):
     """Off, day or night on each of five days. Nights pay. Chance earns about 2.1.
 
@@ -214,5 +246,7 @@ TASKS = {
     "subset": (Picks, lambda: {"head": SubsetHead(6, 2), **RULES}, 3.4),
     "budget": (Shares, lambda: {"head": BudgetHead([4] * 3, (2, 3)), **RULES}, 3.0),
     "roster": (Week, lambda: {"head": week_head(), "mask_fn": week_mask, "feature_keys": ["x"]}, 3.4),
+    "matching": (Fleet, lambda: {"head": MatchingHead(4, 3)}, 3.2),
+    "simplex": (Portfolio, lambda: {"head": SimplexHead(4), **RULES}, 3.4),
     "bounded": (Charge, lambda: RULES, 3.2),
 }

@@ -146,14 +146,21 @@ def test_a_framework_adapter_imports_only_public_names(adapter):
 
 
 @pytest.mark.parametrize(
-    "head", [actiondist.RankingHead(3, 2), actiondist.BoundedHead([0.0], [1.0])], ids=["ranking", "bounded"]
+    "own_modules",
+    [
+        ("heads._ranking", "distributions._ranking"),
+        ("heads._bounded", "distributions._truncated"),
+        ("heads._matching", "distributions._matching", "distributions._belief_propagation"),
+        ("heads._simplex", "distributions._simplex", "distributions._capped_simplex"),
+    ],
+    ids=lambda own_modules: own_modules[0],
 )
-def test_a_built_in_head_and_its_distribution_need_only_public_names(head):
-    distribution = type(head(torch.zeros(head.param_size)))
-    for module in (inspect.getmodule(head), inspect.getmodule(distribution)):
-        tree = ast.parse(inspect.getsource(module))
+def test_a_built_in_head_and_its_distribution_need_only_public_names(own_modules):
+    own_modules = [f"actiondist.{module}" for module in own_modules]
+    for module in own_modules:
+        tree = ast.parse(inspect.getsource(importlib.import_module(module)))
         for source, name in imports_in(tree):
-            if source.startswith("actiondist") and (source, name) != (distribution.__module__, distribution.__name__):
+            if source.startswith("actiondist") and source not in own_modules:
                 assert source in ("actiondist", "actiondist.authoring"), source
                 assert name in importlib.import_module(source).__all__, name
         assert names_in(tree) & private_members_of(actiondist.Head, actiondist.ActionDistribution) == set()

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ from actiondist_gym._meter import Meter
 from actiondist_gym._packed_spaces import check_mask_keys
 from actiondist_gym._padding import Padding
 from actiondist_gym._rows import OnError, Rows, compute_rows, flatten_live, flatten_observation, with_advice
-from actiondist_gym._spaces import map_leaves
+from actiondist_gym._spaces import is_continuous, leaves_of, map_leaves
 from actiondist_gym._spread_masks import gather, keys_of_mask
 from actiondist_gym._table import ActionTable
 from actiondist_gym._types import Env, Info, Observation
@@ -141,7 +141,7 @@ class Decoder(Stored, nn.Module):
         self._head_becomes_uniform = on_empty == "uniform"
         self._table: ActionTable | None = None
         self._padding: Padding | None = None
-        self._meter = Meter()
+        self._meter = Meter(self._check_for_samples())
 
     def _arguments(self) -> dict[str, Any]:
         names = ("observation_space", "action_space", "head", "mask_fn", "logits_fn", "force", "feature_keys")
@@ -291,6 +291,13 @@ class Decoder(Stored, nn.Module):
         """Raises or warns if the observation has no mask, while an environment or its info seems to give one."""
         if self._wants_mask:
             report_unseen_mask(env, info, has_other=self.mask_fn is not None)
+
+    def _check_for_samples(self) -> Callable[[ActionDistribution, Action], None] | None:
+        """What the meter checks as the policy acts. The final logits of a path can score no action but their own."""
+        has_box = any(is_continuous(leaf) for leaf in leaves_of(self.action_space).values())
+        if not has_box or self.head.follows_paths:
+            return None
+        return functools.partial(_head_checks.check_clipping, space=self.action_space)
 
     # One batch dimension
 

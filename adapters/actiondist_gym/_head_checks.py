@@ -9,10 +9,10 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist import ActionDistribution, Head, NoLegalAction
-from actiondist.authoring import Mask, can_check
+from actiondist.authoring import Action, Mask, can_check
 from actiondist.heads._padding import refuse_empty_rows
 from actiondist_gym._rows import Rows
-from actiondist_gym._spaces import is_continuous
+from actiondist_gym._spaces import is_continuous, map_leaves
 
 
 def check_within_space(mask: Tensor, space: Space[Any]) -> None:
@@ -44,3 +44,23 @@ def check_policy(policy: ActionDistribution) -> None:
     is_nan = policy.entropy().isnan()
     if is_nan.any():
         raise NoLegalAction("The head's distribution is NaN in {row}.", rows=is_nan)
+
+
+def check_clipping(policy: ActionDistribution, action: Action, space: Space[Any]) -> None:
+    """Refuses an action that is legal only until it is clipped to its Box, as shares of a total are."""
+    was_clipped = False
+
+    def clip(values: Tensor, leaf: Space[Any]) -> Tensor:
+        nonlocal was_clipped
+        if not isinstance(leaf, spaces.Box) or not is_continuous(leaf):
+            return values
+        clipped = values.clamp(values.new_tensor(leaf.low), values.new_tensor(leaf.high))
+        was_clipped = was_clipped or not torch.equal(clipped, values)
+        return clipped
+
+    clipped_action = map_leaves(clip, action, space)
+    if was_clipped and policy.log_prob(clipped_action).isneginf().any():
+        raise ValueError(
+            f"The head gives actions outside {space}, and clipping them to it makes them illegal. The head does not "
+            "know the Box: put its bounds in the mask as 'low' and 'high', or widen it."
+        )

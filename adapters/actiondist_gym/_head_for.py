@@ -8,21 +8,31 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from actiondist import BoundedHead, CategoricalHead, CompositeHead, GaussianHead, Head, JointHead, MultiCategoricalHead
+from actiondist import (
+    BoundedHead,
+    CategoricalHead,
+    CompositeHead,
+    GaussianHead,
+    Head,
+    JointHead,
+    MultiCategoricalHead,
+    PerEntityHead,
+    SimplexHead,
+)
 from actiondist._errors import in_part
 from actiondist.heads._axis_transforms import Transforms, as_transforms, needs_axes
-from actiondist.masks._ranges import limits_each_axis
+from actiondist.masks._ranges import RANGE_KEYS, limits_each_axis
 from actiondist_gym._fit import fit
 from actiondist_gym._mask_forms import flag_space_of, form_for
 from actiondist_gym._packed_spaces import unpacked_space
-from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of
+from actiondist_gym._spaces import is_continuous, is_simplex, leaves_of, nest_like, parts_of
 
 # A bound of this size or more stands for no bound, as the largest float32 does in many environments.
 _UNBOUNDED = 1e30
 
 
 def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, transforms: Transforms = ()) -> Head:
-    """The head for a Discrete, MultiDiscrete, MultiBinary or Box, or any Dict or Tuple of those.
+    """The head for a Discrete, MultiDiscrete, MultiBinary, Box or RLlib's Simplex, or any Dict or Tuple of those.
 
     Its actions are in the space's own coordinates and shape. A continuous Box gets a Gaussian that
     starts centred on the Box, with half its width as the standard deviation. If its mask is a Dict of `low`
@@ -52,6 +62,8 @@ def head_for(action_space: Space[Any], *, mask_space: Space[Any] | None = None, 
 def _unfitted_head(space: Space[Any], mask_space: Space[Any] | None, transforms: Transforms) -> Head:
     if parts_of(space) is not None:
         return _composite_head(space, mask_space, transforms)
+    if is_simplex(space):
+        return _simplex_head(space.shape or ())
     if not isinstance(space, spaces.Box) or not is_continuous(space):
         return _discrete_head(space, mask_space, transforms)
     if isinstance(mask_space, spaces.Dict):
@@ -91,6 +103,14 @@ def _transforms_by_part(transforms: Transforms, parts: dict[Any, Space[Any]]) ->
     return transforms
 
 
+def _simplex_head(shape: tuple[int, ...]) -> Head:
+    """The last dimension holds the shares, and any others hold independent simplices."""
+    head: Head = SimplexHead(shape[-1])
+    for size in reversed(shape[:-1]):
+        head = PerEntityHead(head, size)
+    return head
+
+
 def _gaussian_head(box: spaces.Box) -> GaussianHead:
     """On an axis that lacks a bound or has no width, it starts as a standard normal moved into the Box."""
     low = box.low.astype(float)
@@ -105,6 +125,11 @@ def _gaussian_head(box: spaces.Box) -> GaussianHead:
 
 def _bounded_head(box: spaces.Box, mask_space: spaces.Dict) -> BoundedHead:
     """The network's output is in units of half the head's box, so that box must have a meaningful size."""
+    if not mask_space.spaces.keys() <= set(RANGE_KEYS):
+        raise ValueError(
+            f"A mask with the keys {list(mask_space)} needs a head that reads them. The default for a Box takes only "
+            "'low' and 'high'. For shares that add up to a total, pass a SimplexHead."
+        )
     low = box.low.astype(float)
     high = box.high.astype(float)
     low_space = mask_space.spaces.get("low")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from actiondist.authoring import Mask, as_tensor
 from actiondist.masks._forms import Bits, MaskForm, declared_by, form_for_grid, is_ambiguous
+from actiondist.masks._parsed import NUMBER_KEYS
 from actiondist_gym._spaces import Grid, is_continuous, map_leaves, parts_of
 from actiondist_gym._types import EnvMask
 
@@ -21,7 +22,6 @@ _CPU = torch.device("cpu")
 
 # The keys of a mask of limits. They mean something only in the mask of an action that has no parts.
 FLAGS_KEY = "legal"
-NUMBER_KEYS = {"low", "high", "costs"}
 STARTS_KEY = "start"  # a dict of indices
 
 

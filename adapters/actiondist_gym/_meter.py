@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from actiondist import ActionDistribution, MaskedCategorical
 from actiondist._nested import map_tensors, tensors_in
 from actiondist._random import private_rng
-from actiondist.authoring import can_check
+from actiondist.authoring import Action, can_check
 from actiondist.distributions._foreign import as_policy
 from actiondist_gym._table import first_best
 from actiondist_gym._types import Observation
@@ -62,9 +62,14 @@ class Totals:
 
 
 class Meter:
-    """Counts the steps that a policy acts on. They are kept and counted in bulk, so that a step costs no arithmetic."""
+    """Counts the steps that a policy acts on. They are kept and counted in bulk, so that a step costs no arithmetic.
 
-    def __init__(self) -> None:
+    Args:
+        check: Gets the policy of each such bulk with a sample of it, and may raise.
+    """
+
+    def __init__(self, check: Callable[[ActionDistribution, Action], None] | None = None) -> None:
+        self._check = check
         self._totals = Totals()
         self._policy_of: Callable[..., Distribution] | None = None
         self._waiting: list[tuple[Tensor, tuple[Observation, ...]]] = []  # each step's live rows and inputs
@@ -113,8 +118,11 @@ class Meter:
         self._seed += 1
         with private_rng(self._seed):  # drawing here must not change the training
             policy = as_policy(self._policy_of(*inputs))
+            action = policy.sample()
+            if self._check is not None:
+                self._check(policy, action)
             # If the count and the entropy are estimates, they must be of the same path.
-            self._totals += _totals_of(policy.along(policy.sample()))
+            self._totals += _totals_of(policy.along(action))
 
 
 def _totals_of(policy: ActionDistribution) -> Totals:

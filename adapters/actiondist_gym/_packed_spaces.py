@@ -20,6 +20,7 @@ from actiondist_gym._spaces import (
     split_into_leaves,
     starts_and_counts,
     to_env_action,
+    with_bounds,
 )
 from actiondist_gym._types import EnvAction
 
@@ -171,6 +172,7 @@ def _bounds(space: Space[Any]) -> NDArray[np.float64]:
 
 
 def _bounds_of_leaf(leaf: Space[Any]) -> NDArray[np.float64]:
+    leaf = with_bounds(leaf)
     if isinstance(leaf, spaces.Box):
         return np.array([leaf.low.ravel(), leaf.high.ravel()], np.float64)
     low, counts = starts_and_counts(leaf)

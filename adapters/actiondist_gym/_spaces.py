@@ -79,7 +79,19 @@ def split_into_leaves(values: NDArray[Any], space: Space[Any]) -> Any:
 
 
 def is_continuous(space: Space[Any]) -> bool:
-    return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
+    return is_simplex(space) or (isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f")
+
+
+def is_simplex(space: Space[Any]) -> bool:
+    """Whether it is RLlib's space of shares that add up to 1. That is told without importing Ray."""
+    return hasattr(space, "concentration") and not isinstance(space, spaces.Box)
+
+
+def with_bounds(space: Space[Any]) -> Space[Any]:
+    """The Box around a simplex. Any other space is returned as it is."""
+    if is_simplex(space):
+        return spaces.Box(0, 1, space.shape, space.dtype)  # type: ignore[arg-type]
+    return space
 
 
 class Grid(Stored):

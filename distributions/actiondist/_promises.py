@@ -196,9 +196,7 @@ def _mode(trial: Trial) -> None:
     policy, actions, log_probs = trial.draws(trial.params())
     best = policy.log_prob(policy.mode)
     _require(best > -math.inf, "the mode is illegal.")
-    heads = [module for module in trial.head.modules() if isinstance(module, Head)]
-    is_greedy = any(head.follows_paths or head.has_greedy_mode for head in heads)
-    if not is_greedy and not is_continuous(policy, actions):
+    if not trial.head.has_greedy_mode and not is_continuous(policy, actions):
         _require(best >= log_probs.max() - 1e-6, "a sample is more probable than the mode.")
 
 

@@ -76,7 +76,7 @@ class Case:
         values = {}
         for place, kind in self.model.leaves().items():
             zeros = [0] * math.prod(kind.shape)
-            rows = [[getattr(axis, "point", axis) for axis in each.values.get(place, zeros)] for each in outcomes]
+            rows = [oracle.elements(each.values.get(place, zeros), "point") for each in outcomes]
             dtype = torch.float64 if kind.is_continuous else torch.long
             values[place] = torch.tensor(rows, dtype=dtype).reshape(-1, *kind.shape)
         return from_places(self.model, values)
@@ -107,6 +107,11 @@ class Case:
     @property
     def kinds(self):
         return list(self.model.leaves().values())
+
+    @property
+    def counts_exactly(self):
+        """A matching counts its actions along one path, so only a count of 1 is exact."""
+        return not any(kind.estimates_count for kind in self.kinds)
 
     def enumerate(self, params):
         return [self.model.outcomes(row, mask) for row, mask in zip(params.numpy(), self.row_masks, strict=True)]
@@ -254,7 +259,7 @@ def check_modes(case, modes):
         assert outcome.is_mode, f"The mode of row {row} is {outcome.values}."
         values = case.places_of(pick(modes, row))
         for place, value in outcome.values.items():
-            assert values[place] == pytest.approx([getattr(axis, "mode", axis) for axis in value], abs=1e-5)
+            assert values[place] == pytest.approx(oracle.elements(value, "mode"), abs=1e-5)
 
 
 def exact_log_prob(case, actions):

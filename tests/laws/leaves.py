@@ -3,6 +3,7 @@
 Each `scores` function is the manual's formula for one row, and uses nothing of the library.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -18,13 +19,15 @@ from actiondist import (
     ConstrainedHead,
     GaussianHead,
     JointHead,
+    MatchingHead,
     MultiCategoricalHead,
     RankingHead,
+    SimplexHead,
     SubsetHead,
     UnimodalHead,
 )
 from actiondist.constraints import AllDifferent, Sum
-from tests.laws.oracle import Normal, log_sum_exp
+from tests.laws.oracle import Normal, Shares, log_sum_exp
 from tests.laws.user_heads import OnTorch, Sharpened
 
 
@@ -43,6 +46,9 @@ class Kind:
         checks_flags: Whether its mask has flags, and it refuses a value other than 0 or 1 in them.
         is_uniform: Whether it has `on_empty="uniform"`.
         is_estimated: Whether its entropy and KL are estimated along a path.
+        is_random: Whether its entropy is estimated from a fresh sample.
+        estimates_count: Whether it counts its actions along a path.
+        greedy: If its mode need not be the most probable action, `greedy(scores)` gives that mode.
         is_plain_torch: Whether its distribution is torch's own, which checks nothing.
         invalid_limits: Entries that make a mask faulty, and not just infeasible.
     """
@@ -57,6 +63,9 @@ class Kind:
     checks_flags: bool = True
     is_uniform: bool = False
     is_estimated: bool = False
+    is_random: bool = False
+    estimates_count: bool = False
+    greedy: Callable | None = None
     is_plain_torch: bool = False
     invalid_limits: tuple = ()
 
@@ -97,6 +106,13 @@ def flags_and_start(rng, draw_flags):
 def box_limits(rng, draw_flags):
     """Sixteenths, which float32 holds exactly. They are never equal, and sometimes out of order."""
     return {"low": rng.integers(-8, 5, 2) / 8, "high": rng.integers(0, 16, 2) / 8 + 1 / 16}
+
+
+def share_limits(rng, draw_flags):
+    """They leave room for two or three shares, or nothing: never just one point."""
+    high = rng.choice([7, 11], 3) / 16
+    total = rng.choice([13, 16], 1) / 16
+    return {"legal": draw_flags(3), "low": rng.integers(-1, 3, 3) / 16, "high": high, "total": total}
 
 
 def axis_limits(rng, draw_flags):
@@ -199,6 +215,59 @@ def ranking_scores(params, mask):
         log_rest = log_sum_exp([params[item] for item in items if item != first])
         scores[first, second] = params[first] + params[second] - log_rest
     return scores
+
+
+def matching_scores(agents, tasks, params, mask, *, idle=True, rounds=10):
+    if mask is None:
+        mask = np.ones(tasks, bool)
+    is_legal = np.broadcast_to(np.reshape(mask, (-1, tasks)), (agents, tasks))
+    if not idle and is_legal[0].sum() < agents:
+        return {}
+    weights = np.exp(np.reshape(params, (agents, tasks))) * is_legal
+    idle_weight = 1.0 if idle else 1e-299
+    want = np.zeros_like(weights)
+    free = np.ones_like(weights)
+    for _ in range(rounds):
+        want = weights / (idle_weight + (weights * free) @ (1 - np.eye(tasks)))
+        free = 1 / (1 + (1 - np.eye(agents)) @ want)
+    lowered = weights / (1 + np.triu(np.ones((agents, agents)), 1) @ want)
+
+    scores = {(): 0.0}
+    for agent in range(agents):
+        longer = {}
+        for earlier, score in scores.items():
+            options = {task: lowered[agent, task] for task in range(tasks) if is_legal[agent, task]}
+            options = {task: weight for task, weight in options.items() if task not in earlier}
+            if idle:
+                options[tasks] = 1.0
+            for task, weight in options.items():
+                longer[(*earlier, task)] = score + math.log(weight / sum(options.values()))
+        scores = longer
+    return scores
+
+
+def greedy_action(scores):
+    """Each axis in turn takes its most probable value."""
+    chosen = ()
+    while chosen not in scores:
+        mass = collections.Counter()
+        for action, score in scores.items():
+            if action[: len(chosen)] == chosen:
+                mass[action[: len(chosen) + 1]] += math.exp(score)
+        chosen = max(mass, key=mass.get)
+    return chosen
+
+
+def simplex_scores(params, mask):
+    """The parameters stay where only a log standard deviation above 0.5 saturates."""
+    limits = mask or {"legal": np.ones(3, bool), "low": np.zeros(3), "high": np.ones(3), "total": [1.0]}
+    free = np.flatnonzero(limits["legal"])
+    if limits["high"][free].sum() < limits["total"][0]:
+        return {}
+    log_std = params[3:][free]
+    log_std = np.where(log_std > 0.5, 0.5 + np.tanh(4 * (log_std - 0.5)) / 4, log_std)
+    per_share = [free, params[free], np.exp(log_std), limits["low"][free], limits["high"][free]]
+    return {(Shares(3, *map(tuple, per_share), limits["total"][0]),): 0.0}
 
 
 def bounded_scores(params, mask):
@@ -359,6 +428,37 @@ KINDS = [
         draw_mask=flags(3),
         can_force=False,
         is_estimated=True,
+    ),
+    Kind(
+        "matching",
+        make=partial(MatchingHead, 2, 2),
+        make_large=partial(MatchingHead, 10, 50),
+        sizes=(3, 3),
+        scores=partial(matching_scores, 2, 2),
+        draw_mask=flags(4),
+        is_estimated=True,
+        estimates_count=True,
+        greedy=greedy_action,
+    ),
+    Kind(
+        "full_matching",
+        make=partial(MatchingHead, 2, 3, idle=False, rounds=2),
+        make_large=partial(MatchingHead, 10, 50, idle=False),
+        sizes=(3, 3),
+        scores=partial(matching_scores, 2, 3, idle=False, rounds=2),
+        draw_mask=flags(3),
+        is_estimated=True,
+        greedy=greedy_action,
+    ),
+    Kind(
+        "simplex",
+        make=partial(SimplexHead, 3),
+        make_large=partial(SimplexHead, 100),
+        sizes=(None, None, None),
+        scores=simplex_scores,
+        draw_mask=share_limits,
+        is_random=True,
+        invalid_limits=({"total": [math.nan]}, {"low": [-math.inf] * 3}),
     ),
     Kind(
         "bounded",

@@ -188,7 +188,7 @@ def needs_sampling(model):
     part, while the gradient of the later parts' estimates is right only on average over that part.
     """
     if isinstance(model, Leaf):
-        return False
+        return model.kind.is_random
     if isinstance(model, Entities):
         return needs_sampling(model.part)
     if isinstance(model, Parts):

@@ -6,12 +6,14 @@ of one row. A row's mask is nested dicts and tuples of NumPy arrays, in which th
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import numpy as np
 from scipy import special, stats
 
 NODES, WEIGHTS = special.roots_legendre(96)
+NORMAL_NODES, NORMAL_WEIGHTS = special.roots_hermitenorm(24)
 IDLE_CHANCE = 0.35
 
 
@@ -87,14 +89,93 @@ class Normal:
         return stats.truncnorm.logpdf(x, low, high, self.mean, self.std)
 
 
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """All axes of a simplex at once. Its density is by the change of variables from the differences `z[i] - z[last]`.
+
+    Attributes:
+        free: The positions of the shares that are legal, to which the next four refer. The others are 0.
+    """
+
+    size: int
+    free: tuple
+    mean: tuple
+    std: tuple
+    low: tuple
+    high: tuple
+    total: float
+
+    @property
+    def point(self):
+        return self._whole(self.image(np.linspace(0, 1, len(self.free))))
+
+    @property
+    def mode(self):
+        return self._whole(self.image(np.array(self.mean)))
+
+    def _whole(self, free_shares):
+        shares = np.zeros(self.size)
+        shares[list(self.free)] = free_shares
+        return shares
+
+    def image(self, z):
+        def shares(c):
+            return self.low + np.subtract(self.high, self.low) * special.expit(z + c)
+
+        c = np.zeros_like(z[..., :1])
+        for step in 64 / 2.0 ** np.arange(60):
+            c = c + step * np.sign(self.total - shares(c).sum(-1, keepdims=True))
+        return shares(c)
+
+    def log_density(self, whole):
+        x = np.array(whole)[list(self.free)]
+        is_inside = np.all(self.low < x) and np.all(x < self.high)
+        if not is_inside or abs(x.sum() - self.total) > 1e-6 or np.count_nonzero(whole) > np.count_nonzero(x):
+            return -math.inf
+        return self.log_density_inside(x)
+
+    def log_density_inside(self, x):
+        y = np.log((x - self.low) / (self.high - x))
+        dy_dx = 1 / (x - self.low) + 1 / (self.high - x)
+        jacobian = np.eye(len(self.free) - 1) * dy_dx[..., :-1, None] + dy_dx[..., -1:, None]
+        gaussian = stats.multivariate_normal(*self._differences())
+        return gaussian.logpdf(y[..., :-1] - y[..., -1:]) + np.log(np.linalg.det(jacobian))
+
+    def cross_entropy(self, other):
+        """By Gauss-Hermite quadrature over the differences."""
+        mean, covariance = self._differences()
+        grid = np.array(list(itertools.product(range(len(NORMAL_NODES)), repeat=len(mean))))
+        weights = np.prod(NORMAL_WEIGHTS[grid] / NORMAL_WEIGHTS.sum(), -1)
+        counts = weights > 1e-14  # further out, a share rounds onto its limit
+        differences = mean + NORMAL_NODES[grid[counts]] @ np.linalg.cholesky(covariance).T
+        x = self.image(np.pad(differences, [(0, 0), (0, 1)]))
+        return -float(weights[counts] @ other.log_density_inside(x))
+
+    def _differences(self):
+        variance = np.square(self.std)
+        return np.subtract(self.mean[:-1], self.mean[-1]), np.diag(variance[:-1]) + variance[-1]
+
+
+def elements(value, name):
+    """A leaf's value as a flat list of numbers, with each continuous axis at its `point` or its `mode`."""
+    return np.hstack([getattr(axis, name, axis) for axis in value]).tolist()
+
+
 @functools.lru_cache(4096)
 def log_density(normal, x):
     return float(normal.log_density(x))
 
 
 @functools.lru_cache(4096)
+def log_density_at_point(normal):
+    return float(normal.log_density(normal.point))
+
+
+@functools.lru_cache(4096)
 def cross_entropy(p, q):
     """The mean of -log q(x) under p."""
+    if isinstance(p, Shares):
+        return p.cross_entropy(q)
     low = p.low
     high = p.high
     if low == -math.inf:
@@ -110,11 +191,13 @@ class Outcome:
     """One legal way to make all the discrete choices.
 
     Attributes:
-        values: From the place of each leaf that applies, a tuple of positions, to its integers or its `Normal`s.
+        values: From the place of each leaf that applies, a tuple of positions, to its integers, its `Normal`s or
+            its `Shares`.
         log_mass: The log-probability of the discrete choices.
         is_mode: Whether `mode` may make these choices. Ties leave it more than one outcome.
         log_count: What `along(action).log_count()` gives.
         fallbacks: The places of the leaves that had nothing legal, and are uniform on request.
+        is_greedy: Whether each leaf with a greedy mode makes its greedy choice.
     """
 
     values: dict = dataclasses.field(default_factory=dict)
@@ -122,6 +205,7 @@ class Outcome:
     is_mode: bool = True
     log_count: float = 0.0
     fallbacks: frozenset = frozenset()
+    is_greedy: bool = True
 
     def joined(self, position, part):
         """This outcome, and then that of the part at `position`."""
@@ -131,6 +215,7 @@ class Outcome:
             self.is_mode and part.is_mode,
             self.log_count + part.log_count,
             self.fallbacks | {(position, *place) for place in part.fallbacks},
+            self.is_greedy and part.is_greedy,
         )
 
     def choice(self, position):
@@ -139,12 +224,12 @@ class Outcome:
 
     @functools.cached_property
     def normals(self):
-        return [axis for value in self.values.values() for axis in value if isinstance(axis, Normal)]
+        return [axis for value in self.values.values() for axis in value if isinstance(axis, (Normal, Shares))]
 
     @property
     def log_prob(self):
         """With each continuous axis at its `point`."""
-        return self.log_mass + sum(log_density(normal, normal.point) for normal in self.normals)
+        return self.log_mass + sum(map(log_density_at_point, self.normals))
 
     def log_prob_of(self, action):
         """That of an action, given by place. It is -inf if the action makes other discrete choices."""
@@ -152,6 +237,8 @@ class Outcome:
         for place, value in self.values.items():
             if isinstance(value[0], Normal):
                 total += sum(map(log_density, value, action[place]))
+            elif isinstance(value[0], Shares):
+                total += log_density(value[0], action[place])
             elif value != action[place]:
                 return -math.inf
         return total
@@ -177,12 +264,17 @@ def kl(ours, theirs):
 def normalised(outcomes):
     """The outcomes as a distribution with closed forms, whose mode and count are those of whole actions."""
     log_total = log_sum_exp([outcome.log_mass for outcome in outcomes])
-    highest = max(outcome.log_mass for outcome in outcomes)
+    highest = max(outcome.log_mass for outcome in outcomes if outcome.is_greedy)
     log_count = math.log(len(outcomes))
     if any(outcome.normals for outcome in outcomes):
         log_count = math.inf
     return [
-        Outcome(each.values, each.log_mass - log_total, each.log_mass > highest - 1e-9, log_count, each.fallbacks)
+        dataclasses.replace(
+            each,
+            log_mass=each.log_mass - log_total,
+            is_mode=each.is_greedy and each.log_mass > highest - 1e-9,
+            log_count=log_count,
+        )
         for each in outcomes
     ]
 
@@ -222,7 +314,15 @@ class Leaf:
         if not scores:
             scores = dict.fromkeys(self.kind.scores(params, None), 0.0)
             fallbacks = frozenset([()])
-        return normalised([Outcome({(): value}, score, fallbacks=fallbacks) for value, score in scores.items()])
+        greedy = scores
+        if self.kind.greedy:
+            greedy = [self.kind.greedy(scores)]
+        return normalised(
+            [
+                Outcome({(): value}, score, fallbacks=fallbacks, is_greedy=value in greedy)
+                for value, score in scores.items()
+            ]
+        )
 
 
 @dataclasses.dataclass

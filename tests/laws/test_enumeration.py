@@ -74,7 +74,9 @@ def test_mode(seed):
 def test_count(seed):
     case = random_case(seed)
     path = build(case.model)(*case.listed_inputs()).along(case.actions)
-    assert_close(path.log_count(), case.expected("log_count"), 1e-5)
+    assert torch.equal(path.log_count() < 1e-5, case.expected("log_count") == 0)
+    if case.counts_exactly:
+        assert_close(path.log_count(), case.expected("log_count"), 1e-5)
 
 
 @seeds(ROUND)

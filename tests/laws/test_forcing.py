@@ -7,7 +7,7 @@ from actiondist_gym import Force
 from tests.laws.cases import ROUND, ROWS, exact_log_prob, random_case, seeds, slopes
 from tests.laws.checks import assert_close
 from tests.laws.deployment import make_decoder, observation
-from tests.laws.nestings import build
+from tests.laws.nestings import build, needs_sampling
 from tests.laws.oracle import pick
 
 
@@ -22,7 +22,10 @@ def test_the_other_rows_are_as_they_were(seed):
 
     def of_free_rows(policy):
         path = policy.along(case.actions)
-        return pick((path.log_prob(case.actions), path.entropy(), path.log_count(), policy.mode), is_free)
+        values = (path.log_prob(case.actions), policy.mode)
+        if not any(kind.is_estimated or kind.is_random for kind in case.kinds) or not needs_sampling(case.model):
+            values += (path.entropy(), path.log_count())
+        return pick(values, is_free)
 
     assert_close(after.log_prob(case.actions)[is_free], case.expected("log_prob")[is_free])
     assert_close(of_free_rows(after), of_free_rows(before))

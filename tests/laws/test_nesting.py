@@ -16,9 +16,12 @@ from tests.laws.oracle import Entities, Leaf, Parts, Sequence, pick
 
 def assert_same_policy(first, second):
     """Two nestings may differ in their final logits, their placeholders and their use of random numbers."""
-    names = ["log_prob", "log_prob_of_mode", "log_count", "is_empty"]
-    if not (needs_sampling(first.model) or needs_sampling(second.model)):
+    names = ["log_prob", "log_prob_of_mode", "is_empty"]
+    is_random = needs_sampling(first.model) or needs_sampling(second.model)
+    if not is_random:
         names += ["entropy", "kl", "slope"]
+    if first.counts_exactly or not is_random:
+        names.append("log_count")
     seen = observe(first, build(first.model))
     expected = observe(second, build(second.model))
     assert_close({name: seen[name] for name in names}, {name: expected[name] for name in names}, 1e-6)
@@ -86,7 +89,7 @@ def test_an_invalid_limit_raises_at_any_depth(seed):
             return torch.tensor(limits).expand_as(mask)
         return mask | {name: spoil(mask[name], limit) for name, limit in limits.items()}
 
-    assert_invalid(case, case.params, edit_masks(case.model, case.mask, leaf, spoil), "within|whole|index")
+    assert_invalid(case, case.params, edit_masks(case.model, case.mask, leaf, spoil), "within|whole|index|numbers")
 
 
 @seeds(ROUND)

@@ -66,7 +66,8 @@ def test_the_metrics(seed):
     _, action, metrics = act_and_measure(case, decoder)
     counts = [math.exp(case.identify(row, pick(action, row))[0].log_count) for row in range(ROWS)]
     assert metrics["forced_fraction"] == counts.count(1) / ROWS
-    assert metrics.get("legal_actions", math.inf) == pytest.approx(sum(counts) / ROWS)
+    if case.counts_exactly:
+        assert metrics.get("legal_actions", math.inf) == pytest.approx(sum(counts) / ROWS)
 
     is_estimated = decoder.head.follows_paths or any(kind.is_estimated for kind in case.kinds)
     rows_with_a_choice = [row for row in range(ROWS) if 1 < counts[row] < math.inf]

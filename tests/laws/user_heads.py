@@ -88,6 +88,10 @@ class Forwarder(ReleasedForwarder):
     def spec(self):
         return self.inner.spec
 
+    @property
+    def has_greedy_mode(self):
+        return self.inner.has_greedy_mode
+
     def is_idle(self, params, mask=None):
         return self.inner.is_idle(params, mask)
 

@@ -14,10 +14,13 @@ from torch.distributions import Distribution
 from actiondist import Head
 from actiondist._stored import Stored
 from actiondist_gym._fit import fit
+from actiondist_gym._head_for import head_for
 from actiondist_gym._judge import Judge, check_allowed, judge_for, policy_under
 from actiondist_gym._layers import layers
 from actiondist_gym._mask_forms import space_of
 from actiondist_gym._mask_keys import MASK_KEY, find_mask
+from actiondist_gym._packed_spaces import unpacked_space
+from actiondist_gym._spaces import is_simplex, leaves_of
 from actiondist_gym._spread_masks import mask_space_in
 from actiondist_gym._types import Env, EnvAction, EnvMask, Info, Observation, StepResult
 
@@ -78,10 +81,13 @@ class CheckMask(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstru
         return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(self.env))
 
     def _prepare(self, mask_space: Space[Any]) -> None:
-        if self._given is None:
-            self._judge = judge_for(self.action_space, mask_space)
-        else:  # a copy, because fitting tells the head the form of this environment's masks
+        leaves = leaves_of(unpacked_space(self.action_space)).values()
+        if self._given is not None:  # a copy, because fitting tells the head the form of this environment's masks
             self._fitted = fit(copy.deepcopy(self._given), self.action_space, mask_space)
+        elif any(is_simplex(leaf) for leaf in leaves):  # whose total no judge knows
+            self._fitted = head_for(self.action_space, mask_space=mask_space)
+        else:
+            self._judge = judge_for(self.action_space, mask_space)
 
     def _space_of(self, mask: EnvMask) -> Space[Any]:
         if self._declared is None:

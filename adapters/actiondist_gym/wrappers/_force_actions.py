@@ -137,7 +137,19 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         if mask is not None:
             return infer_space(mask, self._actions, from_method=self._key not in info)
         report_unseen_mask(self.env, info)  # the mask that we add would hide it from the policy's own check
-        return default_mask_space(self._actions)
+        return self._space_without_own_mask()
+
+    def _space_without_own_mask(self) -> Space[Any]:
+        """The default for the action space, or if the head takes no such mask, that of the masks which it forces by."""
+        space = default_mask_space(self._actions)
+        if self._given is None:
+            return space
+        head = fit(copy.deepcopy(self._given), self._actions)
+        try:
+            fit(head, self._actions, space)
+        except ValueError:
+            return space_for_forced(head.force(None, spec_of(head).example, False), None, self._actions)
+        return space
 
     def _build_head(self) -> Head:
         if self._given is None:

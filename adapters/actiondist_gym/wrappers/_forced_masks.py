@@ -22,7 +22,7 @@ from actiondist_gym._mask_forms import (
     limit_box,
     upper_bounds,
 )
-from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of, split_into_leaves
+from actiondist_gym._spaces import is_continuous, leaves_of, nest_like, parts_of, split_into_leaves, with_bounds
 from actiondist_gym._types import EnvMask
 
 
@@ -44,6 +44,7 @@ def default_mask_space(action_space: Space[Any]) -> Space[Any]:
     if actions is not None:
         parts = {key: default_mask_space(action) for key, action in actions.items()}
         return _nested_space(parts, is_dict=isinstance(action_space, spaces.Dict))
+    action_space = with_bounds(action_space)
     if not isinstance(action_space, spaces.Box) or not is_continuous(action_space):
         return default_flag_space(action_space)
     if not action_space.is_bounded():
@@ -97,6 +98,7 @@ def _array_space(mask: Tensor, own_space: Space[Any] | None, action_space: Space
         if can_reshape or own_space.shape == mask.shape:
             return own_space
     is_limit = mask.dtype != torch.bool
+    action_space = with_bounds(action_space)
     if is_limit and isinstance(action_space, spaces.Box):
         return action_space
     if is_limit:  # a number, which a framework must not encode as it would a discrete observation

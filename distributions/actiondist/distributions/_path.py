@@ -140,7 +140,8 @@ class Path(ActionDistribution):
     @property
     def mode(self) -> Action:  # type: ignore[override]
         """The path's action, which must be the greedy one."""
-        self._check_on_path({key: step.policy.mode for key, step in self.steps.items()}, "The greedy action")
+        modes = {key: map_tensors(_snap, step.policy.mode, step.action) for key, step in self.steps.items()}
+        self._check_on_path(modes, "The greedy action")
         return self.sample()
 
     @property
@@ -173,7 +174,10 @@ class Path(ActionDistribution):
 
     def log_count(self) -> Tensor:
         """An estimate: the product of the steps' counts along this path."""
-        counts = [step.where_it_applies(step.policy.log_count().to(step.logits.device)) for step in self.steps.values()]
+        counts = []
+        for step in self.steps.values():
+            count = step.policy.along(step.action).log_count()
+            counts.append(step.where_it_applies(count.to(step.logits.device)))
         return torch.stack(counts).sum(0)
 
     def _log_prob_of_steps(self) -> Tensor:
@@ -191,6 +195,14 @@ class Path(ActionDistribution):
                     "Final logits hold one path only. In a learner, use head(params, mask) or decoder.policy(params, "
                     "obs), whose log_prob and along take any action."
                 )
+
+
+def _snap(mode: Tensor, taken: Tensor) -> Tensor:
+    """A continuous mode that is computed again, in a batch of another shape, may differ by a rounding error."""
+    if not mode.is_floating_point() or not can_check(mode):
+        return mode
+    taken = taken.to(mode)
+    return torch.where(torch.isclose(mode, taken, rtol=1e-6, atol=1e-12), taken, mode)
 
 
 @register_kl(Path, Path)

@@ -70,6 +70,10 @@ class AdoptedHead(Head):
             self._found_spec = find_spec(self, knows_when_empty=hasattr(self.head, "is_empty"))
         return self._found_spec
 
+    @property
+    def has_greedy_mode(self) -> bool:
+        return getattr(self.head, "has_greedy_mode", super().has_greedy_mode)
+
     def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
         if not self.follows_paths:
             return super().forward(params, mask)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from actiondist._random import private_rng
 from actiondist._stored import Stored
 from actiondist._tensors import constant
 from actiondist._types import Action
 from actiondist.distributions._actions import flatten
 from actiondist.heads._head import Head
 from actiondist.heads._spec import HeadSpec, zero_params
+
+_SAMPLES = 1024  # from which to estimate a mean and a standard deviation
 
 
 class ChoiceEmbedding(Stored, nn.Module):
@@ -75,6 +79,13 @@ class ChoiceEmbedding(Stored, nn.Module):
             with contextlib.suppress(NotImplementedError):
                 center, scale = policy.mean.flatten().tolist(), policy.stddev.flatten().tolist()
                 saves_scaling = len(head.state_dict()) > 0  # its weights may have been drawn at random
+            if any(math.isnan(moment) for moment in center + scale):  # it has no closed forms for them
+                with private_rng(0):
+                    samples = policy.sample(torch.Size([_SAMPLES])).reshape(_SAMPLES, -1)
+                spread = samples.std(0)
+                center = samples.mean(0).tolist()
+                scale = torch.where(spread > 0, spread, 1.0).tolist()
+                saves_scaling = True
         return cls(ranges, center, scale, size, saves_scaling)
 
     def _arguments(self) -> dict[str, Any]:

@@ -48,12 +48,10 @@ class Head(Stored, nn.Module):
         follows_paths: True if final logits can hold only one action's path, as later choices need weights. Then
             `forward` gives the whole policy, `policy.along(action).logits` are that action's final logits, and
             `logits` gives those of a drawn one.
-        has_greedy_mode: True if `mode` makes one choice after another, and so need not be the most probable action.
     """
 
     param_size: int
     follows_paths = False
-    has_greedy_mode = False
 
     _derived: ClassVar[tuple[str, ...]] = ("_found_spec", "_found_example")
     _found_spec: HeadSpec | None = None
@@ -89,6 +87,15 @@ class Head(Stored, nn.Module):
             spec = find_spec(self, overrides(self, Head, "is_empty"), self._limits_of_parts())
             self._found_spec = with_known_ranges(spec, self._ranges_of_parts())
         return self._found_spec
+
+    @assignable_property
+    def has_greedy_mode(self) -> bool:
+        """Whether `mode` makes one choice after another, and so need not be the most probable action.
+
+        By default it does if the head follows paths, or holds a head whose mode is greedy.
+        """
+        inner_heads = [module for module in self.modules() if isinstance(module, Head) and module is not self]
+        return self.follows_paths or any(head.has_greedy_mode for head in inner_heads)
 
     def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
         """A mask that leaves only `action` legal in the rows `where`, and keeps the other rows.

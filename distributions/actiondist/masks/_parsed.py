@@ -23,8 +23,10 @@ from actiondist.masks._legal_indices import LegalIndices
 if TYPE_CHECKING:
     from actiondist._types import ParsedMask
 
-# The keys of the limits that our heads take.
+# The keys that mark a mask as one of limits, even if its head does not say so.
 LIMIT_KEYS = ("low", "high", "costs")
+# All the keys under which our heads take numbers. A wrapper that has no head to ask goes by these.
+NUMBER_KEYS = frozenset([*LIMIT_KEYS, "total", "forced"])
 
 
 class Limits(dict[str, Tensor], metaclass=StoredByName):
