@@ -43,7 +43,7 @@ examples: $(VENV)/environments.installed
 	for name in pendulum_bins jssenv_ppo grid2op_ppo; do $(LOCAL_RAY) $(BIN)/python examples/$$name.py || exit; done
 
 bench: $(VENV)/dev.installed
-	for name in $(or $(ARGS),peers sparse paths extras scaling large_actions training) report; do \
+	for name in $(or $(ARGS),peers sparse paths extras scaling large_actions matchings training) report; do \
 		$(LOCAL_RAY) $(BIN)/python -m benchmarks.speed.$$name || exit; done
 
 study: $(VENV)/study.installed

@@ -11,6 +11,8 @@ nav:
       - recipes/dependent-choices.md
       - recipes/limits.md
       - recipes/constraints.md
+      - recipes/matching.md
+      - recipes/shares.md
       - recipes/hybrid.md
       - recipes/imitation.md
       - recipes/imitation-rllib.md

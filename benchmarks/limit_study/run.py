@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks.limit_study.portfolio import Portfolio
 from benchmarks.limit_study.tasks import TASKS, Charging
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -39,11 +40,15 @@ def run(task: Any, method: str, seed: int) -> dict[str, float]:
 
     def forward(state: Tensor) -> tuple[Any, Tensor]:
         features = torch.cat([state, state.mean(1, keepdim=True).expand_as(state)], -1)
-        params = actor(features).mT if isinstance(task, Charging) else actor(features)  # a Gaussian's means come first
+        params = actor(features)
+        if isinstance(task, (Charging, Portfolio)):  # a Gaussian's means come first
+            params = params.mT
         return head(params.flatten(1), task.mask(state) if method == "exact" else None), critic(features).mean((1, 2))
 
     def earned(state: Tensor, action: Tensor) -> Tensor:
         """Under a penalty, an action that breaks the limit earns nothing."""
+        if method == "softmax":
+            action = action.softmax(-1)
         reward = task.reward(state, task.repair(state, action))
         return reward * (task.excess(state, action) == 0) if method in PUNISHED else reward
 

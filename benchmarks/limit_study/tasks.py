@@ -1,4 +1,4 @@
-"""One-step tasks under a limit, each with a known optimum and three ways to keep to the limit."""
+"""One-step tasks under a limit, each with a known optimum and several ways to keep to the limit."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from actiondist import BoundedHead, BudgetHead, GaussianHead, Head, MultiCategoricalHead, SubsetHead
+from benchmarks.limit_study.assignment import Assignment
+from benchmarks.limit_study.portfolio import Portfolio
 from benchmarks.limit_study.roster import Roster
 
 METHODS = ("exact", "repair", "penalty")
@@ -104,4 +106,12 @@ class Charging:
         return self.reward(state, self.repair(state, state[..., 0]))
 
 
-TASKS: dict[str, Any] = {"knapsack": Knapsack(), "shares": Shares(), "charging": Charging(), "roster": Roster()}
+TASKS: dict[str, Any] = {
+    "knapsack": Knapsack(),
+    "shares": Shares(),
+    "charging": Charging(),
+    "roster": Roster(),
+    "portfolio": Portfolio(),
+    "assignment-10x6": Assignment(10, 6),
+    "assignment-20x20": Assignment(20, 20),
+}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributions import kl_divergence
 
-from actiondist import BoundedHead, MultiCategoricalHead, PerEntityHead, RankingHead
+from actiondist import BoundedHead, MatchingHead, MultiCategoricalHead, PerEntityHead, RankingHead
 from tests.core import oracle, test_autoregressive, test_budget, test_composite
 from tests.core.test_ranking_and_entities import CELLS
 
@@ -19,6 +19,7 @@ HEADS = {
     "optional": (test_composite.OPTIONAL, (None, {"a": [0, 0, 0]})),
     "autoregressive": (test_autoregressive.mixed(), test_autoregressive.MIXED_MASK),
     "ranking": (RankingHead(5, 2), [1, 0, 1, 1, 1]),
+    "matching": (MatchingHead(2, 3), [[1, 0, 1], [1, 1, 1]]),
     "entities": (PerEntityHead(MultiCategoricalHead((2, 3)), 4), CELLS),
     "bounded": (BoundedHead([0.0, -1.0], 3.0), {"low": [0.5, 1.0], "high": [2.0, 1.0]}),
 }

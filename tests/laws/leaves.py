@@ -224,7 +224,7 @@ def matching_scores(agents, tasks, params, mask, *, idle=True, rounds=10):
     if not idle and is_legal[0].sum() < agents:
         return {}
     weights = np.exp(np.reshape(params, (agents, tasks))) * is_legal
-    idle_weight = 1.0 if idle else 1e-299
+    idle_weight = 1.0 if idle else 1e-150
     want = np.zeros_like(weights)
     free = np.ones_like(weights)
     for _ in range(rounds):

@@ -42,7 +42,7 @@ class FinalLogits(ModelDistribution):
 
     @staticmethod
     def required_model_output_shape(action_space: Space[Any], model_config: Any) -> int:
-        return spaces.flatdim(action_space)  # unused: the width depends on the mask, so HeadModel sets its own
+        return 1  # unused: the width depends on the mask, so HeadModel sets its own
 
 
 @permanent

@@ -71,7 +71,7 @@ class AllDifferent(Constraint):
         >>> each_task_once = AllDifferent(ignore=[0])
     """
 
-    _if_too_large = "For many distinct items, use RankingHead."
+    _if_too_large = "For many distinct items, use MatchingHead or RankingHead."
 
     def __init__(self, axes: Iterable[int] | None = None, *, ignore: Iterable[int] = ()) -> None:
         self.axes = None if axes is None else _whole_numbers(axes, "axes")

@@ -62,23 +62,26 @@ def _later_demand(scores: Tensor, rounds: int, idle: bool) -> Tensor:
 def _weights(scores: Tensor, idle: bool) -> Tensor:
     """`exp(scores)`, in a dtype that holds it. The messages are several times cheaper so than as logarithms.
 
-    An agent's scores are shifted down together if even float64 would overflow. If it cannot idle, they are shifted to
-    the top of that range, where the weight of idling counts for nothing.
+    An agent's scores are shifted down together if even float64 would overflow. If it cannot idle, they are shifted far
+    up, where the weight of idling counts for nothing.
     """
-    if idle and can_check(scores) and scores.numel() > 0 and scores.detach().amax() <= _max_score(scores.dtype):
+    if idle and can_check(scores) and (scores.detach().amax(_TASKS) <= _safe_score(scores.dtype)).all():
         return scores.exp()
     scores = scores.to(widest_float(scores))
     best = scores.amax(_TASKS, keepdim=True)
     best = torch.where(best > -math.inf, best, 0.0)
-    new_best = torch.full_like(best, _max_score(scores.dtype))
+    new_best = torch.full_like(best, _safe_score(scores.dtype))
     if idle:
-        new_best = torch.minimum(best, new_best)
+        new_best = torch.minimum(best, 2 * new_best)
     return (scores - best + new_best).exp()
 
 
-def _max_score(dtype: torch.dtype) -> float:
-    """68 in float32 and 689 in float64, which leaves room for sums of weights and for their gradients."""
-    return math.floor(math.log(torch.finfo(dtype).max)) - 20
+def _safe_score(dtype: torch.dtype) -> float:
+    """34 in float32 and 344 in float64. A second derivative squares a weight, and sums need some room beside that.
+
+    Values and first derivatives hold up to twice this.
+    """
+    return math.floor(math.log(torch.finfo(dtype).max) / 2) - 10
 
 
 def _one_plus_others(values: Tensor, dim: int) -> Tensor:

@@ -43,8 +43,9 @@ _LOG_ODDS_RANGE = 6.0
 _LOG_ODDS_MARGIN = 2.0
 _LOG_STD_RANGE = (-5.0, 0.5)
 _LOG_STD_MARGIN = 0.25
-# The least standard deviation, in rounding errors. With less, the rounding of a sample would decide its `log_prob`.
-_MIN_STD_IN_ROUNDINGS = 16
+# A standard deviation is at least so many rounding errors of a sample that is so far out in the tail.
+_MIN_STD_IN_ERRORS = 16
+_TAIL_IN_STDS = 4
 
 
 class _Bounds(NamedTuple):
@@ -297,13 +298,21 @@ def _gaussian(params: Tensor, feasible: CappedSimplex) -> tuple[Tensor, Tensor]:
     highest = feasible.even_log_odds.clamp_min(0) + _LOG_ODDS_RANGE
     mean = _saturate(mean, lowest, highest, _LOG_ODDS_MARGIN)
 
-    # The floor matters only if a share's range is narrow beside its size.
-    rounding_error = ROUNDING * feasible.shares_at(mean).abs() / feasible.slope(mean)
-    min_std = (_MIN_STD_IN_ROUNDINGS * rounding_error).clamp(ROUNDING, math.exp(_LOG_STD_RANGE[1]))
     min_log_std, max_log_std = log_std.new_tensor(_LOG_STD_RANGE).unbind()
     log_std = _saturate(log_std, min_log_std, max_log_std, _LOG_STD_MARGIN)
-    log_std = torch.maximum(log_std, min_std.log())
+    log_std = torch.maximum(log_std, _min_std(mean, log_std, feasible).log())
     return torch.where(feasible.is_free, mean, 0.0), torch.where(feasible.is_free, log_std, 0.0)
+
+
+def _min_std(mean: Tensor, log_std: Tensor, feasible: CappedSimplex) -> Tensor:
+    """Well above the rounding error of each share's log-odds, or that error would decide a sample's `log_prob`.
+
+    The error grows exponentially towards a limit. The noise of any share can move all the others there, through `c`.
+    """
+    error_at_mean = ROUNDING * feasible.shares_at(mean).abs() / feasible.slope(mean)
+    largest_std = torch.where(feasible.is_free, log_std.exp(), 0.0).amax(-1, keepdim=True)
+    error_in_tail = error_at_mean * (_TAIL_IN_STDS * largest_std).exp()
+    return (_MIN_STD_IN_ERRORS * error_in_tail).clamp(ROUNDING, math.exp(_LOG_STD_RANGE[1]))
 
 
 def _saturate(values: Tensor, lowest: Tensor, highest: Tensor, margin: float) -> Tensor:
