@@ -46,7 +46,8 @@ def test_docstrings(package):
 
 
 def test_the_tables_of_timings_are_those_of_the_saved_results():
-    assert report.page() == (ROOT / "docs/performance.md").read_text("utf-8")
+    for name in report.PAGES:
+        assert report.page(name) == (ROOT / "docs" / name).read_text("utf-8")
     overall = report.summary()[0]
     for name in ("median ratio", "geometric mean ratio", "worst ratio"):
         assert f"{overall[name]:.1f} times" in (ROOT / "README.md").read_text("utf-8")

@@ -16,6 +16,7 @@ from actiondist import Head, LegalIndices
 from actiondist._nested import by_part, map_tensors, parts_in, tensors_in
 from actiondist.authoring import Mask, as_tensor, read_flags
 from actiondist.masks._flags import as_flags
+from actiondist.masks._parsed import NUMBER_KEYS
 from actiondist_gym._force import Force
 from actiondist_gym._mask_forms import flag_box
 from actiondist_gym._packed_spaces import unpacked_space
@@ -163,8 +164,16 @@ def space_of_one_row(mask: Mask, action_space: Space[Any]) -> Space[Any]:
     action_space = unpacked_space(action_space)
     parts = parts_of(action_space) or {}
     if isinstance(mask, Mapping):
-        given = {key: part for key, part in mask.items() if part is not None}
-        return spaces.Dict({key: space_of_one_row(part, parts.get(key, action_space)) for key, part in given.items()})
+        entries: dict[Any, Space[Any]] = {}
+        for key, part in mask.items():
+            is_limit = key in NUMBER_KEYS and key not in parts
+            if is_limit and isinstance(part, (int, float)):  # it fits any shape, and so declares none
+                continue
+            if is_limit and _is_constant(part):  # which all rows share
+                entries[key] = flag_box(np.shape(part))  # type: ignore[arg-type]
+            elif part is not None:
+                entries[key] = space_of_one_row(part, parts.get(key, action_space))
+        return spaces.Dict(entries)
     if isinstance(mask, (tuple, list)):
         if isinstance(action_space, spaces.MultiDiscrete):
             parts = {axis: spaces.Discrete(size) for axis, size in enumerate(action_space.nvec.ravel())}
@@ -180,5 +189,15 @@ def space_of_one_row(mask: Mask, action_space: Space[Any]) -> Space[Any]:
         )
     shape = tuple(as_tensor(mask).shape)
     if shape[:1] != (EXAMPLE_ROWS,):
-        raise ValueError(f"mask_fn must return a mask for each of the {EXAMPLE_ROWS} rows, not the shape {shape}.")
+        raise ValueError(
+            f"mask_fn must return a mask for each of the {EXAMPLE_ROWS} rows that it was tried on, not the shape "
+            f"{shape}. Give a limit that all rows share as a Python number or list."
+        )
     return flag_box(shape[1:])
+
+
+def _is_constant(value: object) -> bool:
+    """Python's own numbers. A tensor without the batch dimension was probably taken from one row by mistake."""
+    if isinstance(value, (list, tuple)):
+        return all(_is_constant(each) for each in value)
+    return isinstance(value, (int, float))

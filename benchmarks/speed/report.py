@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks.speed.results import load
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = ("performance.md", "recipes/matching.md")  # which have tables
 LIBRARIES = ("RLlib", "sb3-contrib", "TorchRL")
 Row = dict[str, Any]
 
@@ -56,7 +57,7 @@ def markdown(rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def page() -> str:
+def page(name: str) -> str:
     """The page with each table between its two marks made afresh."""
     derived = {"summary": summary, "half-legal": half_legal, "limits-summary": limits}
     return re.sub(
@@ -64,7 +65,7 @@ def page() -> str:
         lambda match: (
             f"{match[1]}\n{markdown(derived[match[2]]() if match[2] in derived else load(match[2]))}\n{match[3]}"
         ),
-        (DOCS / "performance.md").read_text("utf-8"),
+        (DOCS / name).read_text("utf-8"),
         flags=re.DOTALL,
     )
 
@@ -84,5 +85,6 @@ def draw(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    (DOCS / "performance.md").write_text(page(), "utf-8")
+    for name in PAGES:
+        (DOCS / name).write_text(page(name), "utf-8")
     draw(DOCS / "images/speed.png")

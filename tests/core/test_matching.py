@@ -236,6 +236,14 @@ def test_pair_masks_need_idling(mask):
         MatchingHead(2, 3, idle=False)(torch.zeros(5, 6), mask)
 
 
+def test_a_pair_mask_does_not_become_a_batch():
+    head = MatchingHead(2, 3, idle=False)
+    with pytest.raises(ValueError, match="a flag for each pair"):
+        head(torch.zeros(1, 6), torch.ones(2, 3))
+    actions = torch.tensor([[0, 1], [2, 1]])
+    assert torch.equal(head(torch.zeros(2, 6), head.force(torch.ones(2, 3), actions, True)).sample(), actions)
+
+
 def test_without_idling_a_score_may_ban_a_task_and_not_a_pair():
     head = MatchingHead(2, 3, idle=False)
     assert head(torch.tensor([-math.inf, 1, 0, -math.inf, 0, 1])).mode.tolist() == [1, 2]

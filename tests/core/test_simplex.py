@@ -9,7 +9,7 @@ from scipy import stats
 from torch.autograd import gradcheck, gradgradcheck
 from torch.distributions import kl_divergence
 
-from actiondist import AutoregressiveHead, CategoricalHead, InvalidInput, NoLegalAction, SimplexHead
+from actiondist import AutoregressiveHead, CategoricalHead, InvalidInput, NoLegalAction, PerEntityHead, SimplexHead
 from actiondist.testing import check_head
 from tests.chance import LEVEL
 
@@ -320,3 +320,8 @@ def test_a_later_part_sees_the_shares_at_a_scale_of_one():
     context = torch.randn(64, 8)
     path = head(context).along(head(context).sample())
     assert path.parts["next"].logits.abs().max() < 10
+
+
+def test_an_idle_entity_spends_nothing():
+    action = PerEntityHead(HEAD, 2)(torch.randn(12), [[0, 0, 0], [0, 1, 0]]).sample()
+    assert action.tolist() == [[0, 0, 0], [0, 1, 0]]

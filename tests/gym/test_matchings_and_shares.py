@@ -96,3 +96,17 @@ def test_a_total_needs_a_head():
     env = MaskInObservation(Still(SHARES, {"total": 0.5}))
     with pytest.raises(ValueError, match="pass a SimplexHead"):
         Decoder(env.observation_space, env.action_space)
+
+
+@pytest.mark.parametrize("high", [0.4, [0.4] * 3, (0.4, 0.3, 0.4)])
+def test_mask_fn_may_give_limits_that_all_rows_share(high):
+    decoder = Decoder(spaces.Box(0, 1), SHARES, head=SimplexHead(3), mask_fn=lambda obs: {"high": high, "total": 0.9})
+    live = torch.tensor([True, False, True])
+    action = decoder.distribution(decoder(5 * torch.randn(3, 6), torch.zeros(3, 1), live=live)).sample()[live]
+    assert (action <= torch.tensor(high)).all()
+    assert action.sum(-1).tolist() == pytest.approx([0.9, 0.9])
+
+
+def test_mask_fn_may_not_give_one_rows_limits_for_all():
+    with pytest.raises(ValueError, match="for each of the 3 rows"):
+        Decoder(spaces.Box(0, 1), SHARES, head=SimplexHead(3), mask_fn=lambda obs: {"high": obs[0, 0]})

@@ -81,7 +81,7 @@ class ChoiceEmbedding(Stored, nn.Module):
                 saves_scaling = len(head.state_dict()) > 0  # its weights may have been drawn at random
             if any(math.isnan(moment) for moment in center + scale):  # it has no closed forms for them
                 with private_rng(0):
-                    samples = policy.sample(torch.Size([_SAMPLES])).reshape(_SAMPLES, -1)
+                    samples = head(zero_params(head)).sample(torch.Size([_SAMPLES])).reshape(_SAMPLES, -1)
                 spread = samples.std(0)
                 center = samples.mean(0).tolist()
                 scale = torch.where(spread > 0, spread, 1.0).tolist()

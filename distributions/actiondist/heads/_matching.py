@@ -127,8 +127,9 @@ class MatchingHead(Head):
         condition = as_tensor(where).unsqueeze(-1)
         is_forced = read_flags(condition, 1, condition)
         zeros = is_forced.new_zeros((), dtype=torch.float32).expand(*is_forced.shape[:-1], self.param_size)
-        given = self._read(mask, zeros)
         wanted = self._read_choices(action, zeros, "The forced action")
+        zeros = zeros.expand(*wanted.shape[:-1], -1)  # the actions may show more of the batch than `where` does
+        given = self._read(mask, zeros)
         before = given.get("forced", torch.full_like(wanted, _FREE, dtype=torch.long))
         legal = given.get("legal", is_forced.new_ones(self.param_size if self.idle else self.tasks))
         forced = self._read({"legal": legal, "forced": torch.where(is_forced, wanted, before)}, zeros)
@@ -224,7 +225,8 @@ class MatchingHead(Head):
             if type(error) is not ValueError:  # it names a row
                 raise
             raise ValueError(f"{wanted} {error} {_NO_PAIR_MASKS}") from None
-        takes_agents_for_rows = flags.dim() > params.dim() and flags.shape[-2] == self.agents
+        adds_rows = flags.dim() > params.dim() or flags.shape[-2:-1] != params.shape[-2:-1]
+        takes_agents_for_rows = adds_rows and flags.shape[-2] == self.agents
         if takes_agents_for_rows:
             raise ValueError(f"{wanted} This one has a flag for each pair. {_NO_PAIR_MASKS}")
         return flags

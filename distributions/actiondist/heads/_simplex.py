@@ -178,6 +178,10 @@ class SimplexHead(Head):
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
         return self._bounds(self._read(mask, params), params).is_infeasible()
 
+    def padding_logits(self, like: Tensor) -> Tensor:
+        """Shares of a total of 0, so that a placeholder spends nothing."""
+        return like.new_zeros(4 * self.n + 1)
+
     def _read(self, mask: Mask, params: Tensor) -> Limits:
         """The mask as a dict whose entries have one batch shape. `total` ends in a dimension of 1."""
         entries = {"legal": mask}
