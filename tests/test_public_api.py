@@ -151,7 +151,7 @@ def test_a_framework_adapter_imports_only_public_names(adapter):
         ("heads._ranking", "distributions._ranking"),
         ("heads._bounded", "distributions._truncated"),
         ("heads._matching", "distributions._matching", "distributions._belief_propagation"),
-        ("heads._simplex", "distributions._simplex", "distributions._capped_simplex"),
+        ("heads._simplex", "heads._simplex_gaussian", "distributions._simplex", "distributions._capped_simplex"),
     ],
     ids=lambda own_modules: own_modules[0],
 )

@@ -9,10 +9,11 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from actiondist import ActionDistribution, Head, NoLegalAction
+from actiondist._nested import map_tensors, tensors_in
 from actiondist.authoring import Action, Mask, can_check
 from actiondist.heads._padding import refuse_empty_rows
 from actiondist_gym._rows import Rows
-from actiondist_gym._spaces import is_continuous, map_leaves
+from actiondist_gym._spaces import clip_to_box, is_continuous, map_leaves
 
 
 def check_within_space(mask: Tensor, space: Space[Any]) -> None:
@@ -48,17 +49,9 @@ def check_policy(policy: ActionDistribution) -> None:
 
 def check_clipping(policy: ActionDistribution, action: Action, space: Space[Any]) -> None:
     """Refuses an action that is legal only until it is clipped to its Box, as shares of a total are."""
-    was_clipped = False
-
-    def clip(values: Tensor, leaf: Space[Any]) -> Tensor:
-        nonlocal was_clipped
-        if not isinstance(leaf, spaces.Box) or not is_continuous(leaf):
-            return values
-        clipped = values.clamp(values.new_tensor(leaf.low), values.new_tensor(leaf.high))
-        was_clipped = was_clipped or not torch.equal(clipped, values)
-        return clipped
-
-    clipped_action = map_leaves(clip, action, space)
+    clipped_action = map_leaves(clip_to_box, action, space)
+    changes = map_tensors(torch.ne, action, clipped_action)
+    was_clipped = any(is_changed.any() for is_changed in tensors_in(changes))
     if was_clipped and policy.log_prob(clipped_action).isneginf().any():
         raise ValueError(
             f"The head gives actions outside {space}, and clipping them to it makes them illegal. The head does not "

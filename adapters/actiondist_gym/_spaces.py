@@ -193,3 +193,12 @@ def _to_env_leaf(action: EnvAction, space: Space[Any]) -> EnvAction:
     if isinstance(space, spaces.Discrete):
         return array[()]  # a NumPy scalar, unless there is a batch
     return array
+
+
+def clip_to_box(action: Tensor, space: Space[Any]) -> Tensor:
+    """The clipping of `to_env_action`, for one array as a tensor. It keeps the dtype and the device."""
+    if not isinstance(space, spaces.Box) or not is_continuous(space):
+        return action
+    low = torch.tensor(space.low).to(action)
+    high = torch.tensor(space.high).to(action)
+    return action.clamp(low, high)

@@ -11,7 +11,15 @@ from scipy import optimize, stats
 from torch.autograd import gradcheck, gradgradcheck
 from torch.distributions import kl_divergence
 
-from actiondist import CategoricalHead, CompositeHead, InvalidInput, LegalIndices, MatchingHead, NoLegalAction
+from actiondist import (
+    AutoregressiveHead,
+    CategoricalHead,
+    CompositeHead,
+    InvalidInput,
+    LegalIndices,
+    MatchingHead,
+    NoLegalAction,
+)
 from actiondist.testing import check_head
 from tests.chance import LEVEL
 from tests.laws.checks import Allocations, cost_of_a_step
@@ -289,6 +297,13 @@ def test_the_count_has_the_right_mean_under_uniform_turns():
     actions = actions[policy.log_prob(actions).isfinite()]
     mean = (policy.log_prob(actions) + policy.along(actions).log_count()).exp().sum()
     assert mean.item() == pytest.approx(34)
+
+
+def test_a_part_is_counted_along_the_whole_path():
+    head = AutoregressiveHead({"kind": CategoricalHead(2), "jobs": MatchingHead(2, 2)}, 4)
+    action = {"kind": torch.zeros(40, dtype=torch.long), "jobs": torch.tensor([[0, 1], [2, 1]] * 20)}
+    counts = head(torch.randn(40, 4)).along(action).log_count().exp()
+    assert counts.tolist() == pytest.approx([2 * 3 * 2, 2 * 3 * 3] * 20)
 
 
 def test_check_head_knows_that_the_mode_is_greedy():

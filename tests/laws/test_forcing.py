@@ -23,7 +23,9 @@ def test_the_other_rows_are_as_they_were(seed):
     def of_free_rows(policy):
         path = policy.along(case.actions)
         values = (path.log_prob(case.actions), policy.mode)
-        if not any(kind.is_estimated or kind.is_random for kind in case.kinds) or not needs_sampling(case.model):
+        has_estimates = any(kind.is_estimated or kind.is_random for kind in case.kinds)
+        draws_fresh_samples = has_estimates and needs_sampling(case.model)
+        if not draws_fresh_samples:
             values += (path.entropy(), path.log_count())
         return pick(values, is_free)
 

@@ -89,7 +89,7 @@ def test_an_invalid_limit_raises_at_any_depth(seed):
             return torch.tensor(limits).expand_as(mask)
         return mask | {name: spoil(mask[name], limit) for name, limit in limits.items()}
 
-    assert_invalid(case, case.params, edit_masks(case.model, case.mask, leaf, spoil), "within|whole|index|numbers")
+    assert_invalid(case, case.params, edit_masks(case.model, case.mask, leaf, spoil), "within|whole|index|less than")
 
 
 @seeds(ROUND)

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from actiondist._nested import map_tensors, parts_in
-from actiondist_gym._spaces import is_continuous, map_leaves
+from actiondist_gym._spaces import clip_to_box, is_continuous, map_leaves, torch_dtype
 from actiondist_gym._types import Observation
 from actiondist_gym.serving._network import State, TrainedNetwork, greedy_action
 
@@ -61,11 +61,9 @@ class _Greedy(nn.Module):
 
 def _clip(action: Tensor, space: Space[Any]) -> Tensor:
     """What `to_env_action` does to a continuous part."""
-    if not isinstance(space, spaces.Box) or not is_continuous(space):
-        return action
-    low = torch.tensor(space.low)
-    high = torch.tensor(space.high)
-    return action.to(low.dtype).clamp(low, high)
+    if isinstance(space, spaces.Box) and is_continuous(space):
+        action = action.to(torch_dtype(space))
+    return clip_to_box(action, space)
 
 
 def _example(_: None, space: Space[Any]) -> Tensor:

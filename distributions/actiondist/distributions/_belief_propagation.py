@@ -60,7 +60,7 @@ def _later_demand(scores: Tensor, rounds: int, idle: bool) -> Tensor:
 
 
 def _weights(scores: Tensor, idle: bool) -> Tensor:
-    """`exp(scores)`, in a dtype that holds it. The messages are several times cheaper so than as logarithms.
+    """`exp(scores)`, in a dtype that holds it. Passing weights needs no `exp` or `log` in the rounds.
 
     An agent's scores are shifted down together if even float64 would overflow. If it cannot idle, they are shifted far
     up, where the weight of idling counts for nothing.

@@ -116,7 +116,8 @@ class MatchingHead(Head):
         logits = as_scores(logits, self.agents * self._num_values)
         if can_check(logits):
             by_agent = torch.unflatten(logits.detach(), -1, (self.agents, self._num_values))
-            best = _best_scores(by_agent)
+            best = by_agent.amax(-1)
+            _check_best_scores(best)
             has_no_choice = best.isneginf().any(-1)
             if has_no_choice.any():
                 raise NoLegalAction("No legal action in {row}: all logits of an agent are -inf.", rows=has_no_choice)
@@ -130,8 +131,11 @@ class MatchingHead(Head):
         wanted = self._read_choices(action, zeros, "The forced action")
         zeros = zeros.expand(*wanted.shape[:-1], -1)  # the actions may show more of the batch than `where` does
         given = self._read(mask, zeros)
+
+        # The result always has both keys, so that a wrapper can declare one space for it.
+        num_flags = self.param_size if self.idle else self.tasks
+        legal = given.get("legal", is_forced.new_ones(num_flags))
         before = given.get("forced", torch.full_like(wanted, _FREE, dtype=torch.long))
-        legal = given.get("legal", is_forced.new_ones(self.param_size if self.idle else self.tasks))
         forced = self._read({"legal": legal, "forced": torch.where(is_forced, wanted, before)}, zeros)
 
         if can_check(forced["forced"]):
@@ -157,10 +161,7 @@ class MatchingHead(Head):
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
         params = as_scores(params, self.param_size, "params").detach()
         given = self._read(mask, params)
-        options = self._options(params, given)
-        is_empty = options.has_conflict
-        if not self.idle:
-            is_empty = is_empty | (_count_spare_tasks(options) < 0)
+        is_empty = self._is_infeasible(self._options(params, given))
         if "forced" in given:
             is_empty = is_empty & ~self._is_out_of_range(given["forced"], _FREE).any(-1)
         return is_empty
@@ -267,10 +268,8 @@ class MatchingHead(Head):
     def _check(self, given: Limits, options: _Options) -> None:
         if "forced" in given:
             self._check_choices(given["forced"], lowest=_FREE)
-        _best_scores(options.scores.detach())
-        is_infeasible = options.has_conflict
-        if not self.idle:
-            is_infeasible = is_infeasible | (_count_spare_tasks(options) < 0)
+        _check_best_scores(options.scores.detach().amax(-1))
+        is_infeasible = self._is_infeasible(options)
         if is_infeasible.any():
             cause = (
                 f"there are fewer legal tasks than the {self.agents} agents. Pass idle=True, or add tasks for a rest"
@@ -280,6 +279,13 @@ class MatchingHead(Head):
             raise NoLegalAction(f"No legal action in {{row}}: {cause}.", rows=is_infeasible)
         if not self.idle:
             _check_bans_whole_tasks(options)
+
+    def _is_infeasible(self, options: _Options) -> Tensor:
+        if self.idle:
+            return options.has_conflict
+        open_tasks = (~options.scores.isneginf()).any(-2).sum(-1)
+        free_agents = (~options.is_forced).sum(-1)
+        return options.has_conflict | (open_tasks < free_agents)
 
     def _is_out_of_range(self, choices: Tensor, lowest: int) -> Tensor:
         return choices.long().clamp(lowest, self._num_values - 1) != choices
@@ -294,15 +300,8 @@ class MatchingHead(Head):
             )
 
 
-def _count_spare_tasks(options: _Options) -> Tensor:
-    """The open tasks, less the agents that have yet to choose."""
-    is_open = (~options.scores.isneginf()).any(-2)
-    return is_open.sum(-1) - (~options.is_forced).sum(-1)
-
-
-def _best_scores(scores: Tensor) -> Tensor:
-    """Each agent's highest score, from `(..., agents, values)`. It raises if any is NaN or +inf."""
-    best = scores.amax(-1)
+def _check_best_scores(best: Tensor) -> None:
+    """Takes each agent's highest score, `(..., agents)`, which is NaN or +inf if any of its scores is."""
     is_faulty = ~(best < math.inf)
     if is_faulty.any():
         *row, agent = map(int, is_faulty.nonzero()[0])
@@ -312,7 +311,6 @@ def _best_scores(scores: Tensor) -> Tensor:
             "check the observations for NaN, and lower the learning rate.",
             row=row,
         )
-    return best
 
 
 def _check_bans_whole_tasks(options: _Options) -> None:

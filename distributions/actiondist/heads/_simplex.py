@@ -27,8 +27,9 @@ from actiondist.authoring import (
     round_inwards,
     widest_float,
 )
-from actiondist.distributions._capped_simplex import MAX_SCORE, ROUNDING, CappedSimplex, tolerance
+from actiondist.distributions._capped_simplex import CappedSimplex, tolerance
 from actiondist.distributions._simplex import Shares
+from actiondist.heads._simplex_gaussian import bounded_gaussian
 
 _KEYS = ("legal", "low", "high", "total")
 _MAX_SIZE = 1e30  # of a lower limit or a total, which leaves room in float32 for their sums
@@ -36,16 +37,6 @@ _MAX_SIZE = 1e30  # of a lower limit or a total, which leaves room in float32 fo
 # A share starts in proportion to its range. So a cap that is far out of reach, such as 1e9 for none, would starve the
 # others, and one that is this many times the default counts as none.
 _OUT_OF_REACH = 10
-
-# Float32 rounds a share onto its limit at log-odds of about 17. These keep samples some three standard deviations from
-# there. Each value is left alone within its range, and past that it saturates within the margin.
-_LOG_ODDS_RANGE = 6.0
-_LOG_ODDS_MARGIN = 2.0
-_LOG_STD_RANGE = (-5.0, 0.5)
-_LOG_STD_MARGIN = 0.25
-# A standard deviation is at least so many rounding errors of a sample that is so far out in the tail.
-_MIN_STD_IN_ERRORS = 16
-_TAIL_IN_STDS = 4
 
 
 class _Bounds(NamedTuple):
@@ -66,7 +57,7 @@ class _Bounds(NamedTuple):
         return ~is_sound.all(-1)
 
     def is_out_of_order(self) -> Tensor:
-        """The shares whose limits are. They are compared in float32, since an observation may hold them so."""
+        """The shares with `low > high` in float32, which is how an observation may hold them, `(..., n)`."""
         return self.low.float() > self.high.float()
 
     def room(self) -> Tensor:
@@ -132,7 +123,7 @@ class SimplexHead(Head):
             _check_are_valid(bounds)
             _check_are_feasible(bounds)
         feasible = _feasible_set(bounds, params.dtype)
-        mean, log_std = _gaussian(params, feasible)
+        mean, log_std = bounded_gaussian(params, feasible)
         return torch.cat([mean, log_std, feasible.low, feasible.high, feasible.total], -1).to(params.dtype)
 
     def distribution(self, logits: Tensor) -> Shares:
@@ -161,6 +152,7 @@ class SimplexHead(Head):
                     "to the total.",
                     rows=is_illegal,
                 )
+        # The result always has flags, so that a wrapper can declare one space for it.
         forced = {
             **given,
             "legal": given.get("legal", is_forced.new_ones(self.n)),
@@ -278,48 +270,3 @@ def _feasible_set(bounds: _Bounds, dtype: torch.dtype) -> CappedSimplex:
     is_one_point = ((width > 0).sum(-1) <= 1) | (rounded.room() <= 1)
     is_one_point = is_one_point.unsqueeze(-1)
     return CappedSimplex(torch.where(is_one_point, point, low), torch.where(is_one_point, point, high), total)
-
-
-def _gaussian(params: Tensor, feasible: CappedSimplex) -> tuple[Tensor, Tensor]:
-    """The means and log standard deviations, kept where float32 can tell the samples apart.
-
-    Otherwise many values of `z` would round to one action, and the ratios of its `log_prob` would be wrong.
-    """
-    is_used = torch.cat([feasible.is_free, feasible.is_free], -1)
-    params = torch.where(is_used, params, 0.0)
-    if can_check(params) and not params.isfinite().all():
-        *row, slot = map(int, (~params.isfinite()).nonzero()[0])
-        raise InvalidInput(
-            f"Parameter {slot} of the shares is NaN or infinite in {{row}}. To leave a share out, use the mask.",
-            row=row,
-        )
-    mean, log_std = params.to(feasible.low.dtype).chunk(2, -1)
-
-    # The shift changes no policy, and makes each mean the log-odds of its share. Limits that are nearly met, or very
-    # many shares, move all log-odds far from 0, and then the range follows them.
-    mean = feasible.shift(mean.clamp(-MAX_SCORE, MAX_SCORE))
-    lowest = feasible.even_log_odds.clamp_max(0) - _LOG_ODDS_RANGE
-    highest = feasible.even_log_odds.clamp_min(0) + _LOG_ODDS_RANGE
-    mean = _saturate(mean, lowest, highest, _LOG_ODDS_MARGIN)
-
-    min_log_std, max_log_std = log_std.new_tensor(_LOG_STD_RANGE).unbind()
-    log_std = _saturate(log_std, min_log_std, max_log_std, _LOG_STD_MARGIN)
-    log_std = torch.maximum(log_std, _min_std(mean, log_std, feasible).log())
-    return torch.where(feasible.is_free, mean, 0.0), torch.where(feasible.is_free, log_std, 0.0)
-
-
-def _min_std(mean: Tensor, log_std: Tensor, feasible: CappedSimplex) -> Tensor:
-    """Well above the rounding error of each share's log-odds, or that error would decide a sample's `log_prob`.
-
-    The error grows exponentially towards a limit. The noise of any share can move all the others there, through `c`.
-    """
-    error_at_mean = ROUNDING * feasible.shares_at(mean).abs() / feasible.slope(mean)
-    largest_std = torch.where(feasible.is_free, log_std.exp(), 0.0).amax(-1, keepdim=True)
-    error_in_tail = error_at_mean * (_TAIL_IN_STDS * largest_std).exp()
-    return (_MIN_STD_IN_ERRORS * error_in_tail).clamp(ROUNDING, math.exp(_LOG_STD_RANGE[1]))
-
-
-def _saturate(values: Tensor, lowest: Tensor, highest: Tensor, margin: float) -> Tensor:
-    """The identity from `lowest` to `highest`. Past those it levels off within `margin`, and so keeps a gradient."""
-    inside = values.clamp(lowest, highest)
-    return inside + margin * ((values - inside) / margin).tanh()
