@@ -10,7 +10,9 @@ import numpy as np
 
 Operation = dict[int, int]  # machine -> duration
 
-MOST_MACHINES, MOST_JOBS = 10, 15  # in a shop for training
+# The size of the largest shop for training.
+MOST_MACHINES = 10
+MOST_JOBS = 15
 
 
 @dataclass(frozen=True)
@@ -31,41 +33,67 @@ class Task(NamedTuple):
 
 
 def generate(machines: int = 12, jobs: int = 12, operations: int = 6, seed: int = 0) -> Shop:
+    """A shop of this size, in which an operation can run on 1 to 3 machines and takes 1 to 20 units of time."""
     random = np.random.RandomState(seed)  # whose stream NumPy keeps the same across versions
 
-    def operation() -> Operation:
-        able = random.choice(machines, random.randint(1, 4), replace=False)
-        return {int(machine): int(random.randint(1, 21)) for machine in able}
+    def random_operation() -> Operation:
+        able_machines = random.choice(machines, random.randint(1, 4), replace=False)
+        return {int(machine): int(random.randint(1, 21)) for machine in able_machines}
 
-    return Shop(machines, [[operation() for _ in range(operations)] for _ in range(jobs)])
+    def random_job() -> list[Operation]:
+        return [random_operation() for _ in range(operations)]
+
+    return Shop(machines, [random_job() for _ in range(jobs)])
 
 
 def random_shop(random: np.random.Generator) -> Shop:
-    """One for training, of any size up to the largest. Some machines are more in demand than others."""
-    machines, jobs = random.integers(4, MOST_MACHINES + 1), random.integers(8, MOST_JOBS + 1)
-    options, longest = random.integers(2, min(machines, 6) + 1), random.choice([7, 10, 20])
-    fewest, most = sorted(random.integers(3, 10, 2))
-    demand = random.uniform(0, 1) * random.normal(size=machines)
+    """A shop for training, of any size up to the largest. Some machines are more in demand than others."""
+    machines = random.integers(4, MOST_MACHINES + 1)
+    jobs = random.integers(8, MOST_JOBS + 1)
+    max_able_machines = random.integers(2, min(machines, 6) + 1)
+    max_duration = random.choice([7, 10, 20])
+    min_operations, max_operations = sorted(random.integers(3, 10, 2))
+    log_demand = random.uniform(0, 1) * random.normal(size=machines)
 
-    def operation() -> Operation:
-        able = np.argsort(demand + random.gumbel(size=machines))[-random.integers(1, options + 1) :]
-        return dict(zip(able.tolist(), random.integers(1, longest + 1, len(able)).tolist(), strict=True))
+    def random_operation() -> Operation:
+        # The Gumbel top-k trick draws distinct machines, in proportion to their demand.
+        ranked_machines = np.argsort(log_demand + random.gumbel(size=machines))
+        count = random.integers(1, max_able_machines + 1)
+        durations = random.integers(1, max_duration + 1, count)
+        return dict(zip(ranked_machines[-count:].tolist(), durations.tolist(), strict=True))
 
-    return Shop(int(machines), [[operation() for _ in range(random.integers(fewest, most + 1))] for _ in range(jobs)])
+    def random_job() -> list[Operation]:
+        length = random.integers(min_operations, max_operations + 1)
+        return [random_operation() for _ in range(length)]
+
+    return Shop(int(machines), [random_job() for _ in range(jobs)])
+
+
+def makespan_of(schedule: list[Task]) -> int:
+    """The time at which the last operation ends."""
+    return max(task.end for task in schedule)
 
 
 def verified_makespan(shop: Shop, schedule: list[Task]) -> int:
     """Checks a schedule against the shop alone, sharing no code with the environment that made it."""
-    wanted = [(job, index) for job, operations in enumerate(shop.jobs) for index in range(len(operations))]
-    if sorted(task[:2] for task in schedule) != wanted:
+    by_job = sorted(schedule, key=lambda task: (task.job, task.operation))
+    by_machine = sorted(schedule, key=lambda task: (task.machine, task.start, task.end))
+
+    required = [(job, index) for job, operations in enumerate(shop.jobs) for index in range(len(operations))]
+    if [(task.job, task.operation) for task in by_job] != required:
         raise ValueError("The schedule does not hold each operation exactly once.")
+
     for task in schedule:
-        if task.start < 0 or shop.jobs[task.job][task.operation].get(task.machine) != task.end - task.start:
+        duration = shop.jobs[task.job][task.operation].get(task.machine)
+        if task.start < 0 or duration != task.end - task.start:
             raise ValueError(f"{task} is on the wrong machine or has the wrong duration.")
-    for first, second in itertools.pairwise(sorted(schedule)):
+
+    for first, second in itertools.pairwise(by_job):
         if first.job == second.job and second.start < first.end:
             raise ValueError(f"{second} starts before {first} ends.")
-    for first, second in itertools.pairwise(sorted(schedule, key=lambda task: task[2:])):
+
+    for first, second in itertools.pairwise(by_machine):
         if first.machine == second.machine and second.start < first.end:
             raise ValueError(f"{first} and {second} overlap on one machine.")
-    return max(task.end for task in schedule)
+
+    return makespan_of(schedule)

@@ -86,6 +86,9 @@ def test_any_legal_play_is_feasible(shop):
     assert verified_makespan(shop, play(env, lambda obs: random.choice(np.argwhere(obs["action_mask"])))) > 0
     with pytest.raises(ValueError, match="may not take"):
         env.step(np.argwhere(env.reset()[0]["action_mask"] == 0)[0])
+    machine, job = env.most_work_remaining()
+    with pytest.raises(ValueError, match="may not take"):  # NumPy would read it as the legal pair
+        env.step((machine - shop.machines, job))
 
 
 @pytest.mark.parametrize(
@@ -149,14 +152,14 @@ def assert_schedules_files(folder):
 def test_padding_changes_nothing_and_the_rewards_add_up():
     padded, random, scorer = ShopEnv({}), np.random.default_rng(3), Scorer()
     (obs, _), shop = padded.reset(seed=3), random_shop(random)
-    total, done, bound = 0.0, False, padded._bound
+    total, done, bound = 0.0, False, padded.state.bound
     while not done:
         scores = scorer(torch.tensor(obs["pairs"])).where(torch.tensor(obs["action_mask"]).flatten() > 0, -torch.inf)
         obs, reward, done, _, _ = padded.step(divmod(scores.argmax().item(), 15))
         assert padded.observation_space.contains(obs)
         total += reward
     assert padded.schedule == best_schedule(scorer, shop)
-    assert bound - total * padded._unit == pytest.approx(verified_makespan(shop, padded.schedule))
+    assert bound - total * padded.state.unit == pytest.approx(verified_makespan(shop, padded.schedule))
 
 
 def test_a_slow_machine_is_cheap():
