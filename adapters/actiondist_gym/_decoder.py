@@ -111,7 +111,10 @@ class Decoder(Stored, nn.Module):
         super().__init__()
         transforms = as_transforms(transforms)
         if head is not None and transforms:
-            raise ValueError("A head brings its own transforms. Pass them to the head, and not beside it.")
+            raise ValueError(
+                "transforms= cannot be combined with head=, which has its own transforms. Pass them to the head's "
+                "constructor."
+            )
         _rules.check_types(mask_fn, logits_fn, force)
         self.observation_space = observation_space
         self.action_space = action_space
@@ -281,10 +284,11 @@ class Decoder(Stored, nn.Module):
                 "would be infinite: drop such steps from the data, or correct their labels or masks."
             )
         raise ValueError(
-            f"The stored action {action} is illegal under the mask that the learner computes, so its loss would "
-            "be infinite. Force's when, mask_fn, and any -inf from logits_fn or a transform must depend on the "
-            "observation alone: not on chance, a schedule or the network's scores. For a coin or a schedule, use "
-            "ForceActions. Or else something changed the action or the observation after it was taken."
+            f"The stored action {action} is illegal under the mask that the learner computes, so its loss would be "
+            "infinite. Force's when, mask_fn, and any -inf from logits_fn or a transform must depend on the "
+            "observation alone: not on chance, a schedule or the network's scores. For a random or scheduled rule, "
+            "use ForceActions. If the rules are deterministic, then something changed the action or the observation "
+            "after it was taken."
         )
 
     def check_environment(self, env: Env | None = None, info: Info | None = None) -> None:

@@ -199,7 +199,10 @@ def _describe_array(example: Tensor, ranges: list[range | None]) -> str:
 
 
 def _misfit(space: Space[Any], given: str) -> ValueError:
-    return ValueError(f"The head does not give actions of {space}: it gives {given}. Give it the space's sizes.")
+    return ValueError(
+        f"The head does not give actions of {space}: it gives {given}. Build the head with the sizes of the action "
+        "space."
+    )
 
 
 # Masks

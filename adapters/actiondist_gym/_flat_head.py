@@ -174,6 +174,7 @@ class FlatHead(RecodedHead):
         flags = [value == own for own, values in zip(chosen, ranges, strict=True) for value in values]
         if not self(params, torch.tensor([flags])).log_prob(action).abs() < 1e-4:
             raise ValueError(
-                "A mask that is one array is dealt out as a flag for each value of each axis, but a part of the head "
-                "reads its flags in another way. Give a mask that nests as the head does, with mask_fn."
+                "A mask that is one array is split among the parts, with a flag for each value of each axis, but a "
+                "part of the head reads its flags in another way. Use mask_fn to build a mask that nests as the head "
+                "does."
             )

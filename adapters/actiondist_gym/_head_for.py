@@ -141,8 +141,8 @@ def _bounded_head(box: spaces.Box, mask_space: spaces.Dict) -> BoundedHead:
     if not (np.abs([low, high]) < _UNBOUNDED).all():
         raise ValueError(
             f"An action with moving limits needs finite bounds, below {_UNBOUNDED:g} in size, because they set the "
-            f"scale of the policy. {box} has none that small. Give the Box, or the spaces of the mask's 'low' and "
-            "'high', the widest limits that any state allows, or pass a BoundedHead with those as the head."
+            f"scale of the policy. {box} has larger or infinite ones. Give the Box, or the spaces of the mask's 'low' "
+            "and 'high', the widest limits that any state allows, or pass a BoundedHead with those as the head."
         )
     return BoundedHead(low, high)
 

@@ -153,8 +153,8 @@ def _check_discrete_parts(packed: NDArray[Any], space: PackedSpace) -> None:
         low, high = _bounds_of_leaf(leaf)
         if not ((low <= values) & (values <= high) & (values == np.floor(values))).all():
             raise ValueError(
-                f"The packed action has {values.tolist()} for the part {list(path)}, which is not in {leaf}. Take it "
-                "from policy_for(), configure() or a Decoder, and switch off any rescaling of actions."
+                f"The packed action has {values.tolist()} for the part {list(path)}, which is not in {leaf}. Use a "
+                "policy from policy_for(), configure() or a Decoder, and switch off any rescaling of actions."
             )
 
 

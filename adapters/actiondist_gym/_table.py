@@ -41,8 +41,8 @@ class ActionTable:
             )
         if not spec_of(head).is_listable:
             raise ValueError(
-                "This algorithm needs a Q-value for each action, and this head is for actions that are too many to "
-                "list. Use PPO, APPO or IMPALA."
+                "This algorithm needs a Q-value for each action, and this head's actions are too many to list. Use "
+                "PPO, APPO or IMPALA."
             )
         self._grid = Grid.of(space)
         self._head_only_masks = False  # until that has been checked
@@ -83,8 +83,8 @@ class ActionTable:
             logits = head.logits(scores, None)
         if logits.shape != scores.shape or not ((logits == scores) | logits.isneginf()).all():
             raise ValueError(
-                "Transforms and factorizations shape a policy's logits, and mean nothing for DQN's Q-values. Nor does "
-                "a head with weights of its own. Drop them, or use PPO, or SAC if the head has no weights. To edit "
-                "Q-values, use logits_fn."
+                "Transforms and factorizations shape a policy's logits, and mean nothing for DQN's Q-values. The same "
+                "holds for a head with weights of its own. Remove them, or use PPO, or SAC if the head has no "
+                "weights. To edit Q-values, use logits_fn."
             )
         self._head_only_masks = True

@@ -75,7 +75,10 @@ def configure(
             )
         head, name = (REGISTERED[name], None) if name in REGISTERED else (None, name)
     if head is not None and transforms:
-        raise ValueError("A head brings its own transforms. Pass them to the head, not to configure().")
+        raise ValueError(
+            "transforms= cannot be combined with head=, which has its own transforms. Pass them to the head's "
+            "constructor, not to configure()."
+        )
     options = Options(
         head=head,
         name=name,

@@ -168,7 +168,7 @@ def _warn_of_short_lookback(runner: Any) -> None:
     needed = lookback_of(pipeline.connectors)
     if needed > max(runner.config.episode_lookback_horizon, MIN_LOOKBACK):
         warnings.warn(
-            f"A connector reads {needed} earlier steps, but an episode that is cut keeps fewer, so the policy would "
-            f"get zeros for the rest. Set config.env_runners(episode_lookback_horizon={needed}).",
+            f"A connector reads {needed} earlier steps, but an episode that is split between two batches keeps fewer, "
+            f"so the policy would get zeros for the rest. Set config.env_runners(episode_lookback_horizon={needed}).",
             stacklevel=1,
         )

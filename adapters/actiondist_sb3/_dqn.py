@@ -187,7 +187,7 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
             raise ValueError(
                 "The replay buffer holds an action that is illegal under the mask that the learner computes. Force's "
                 "when and mask_fn must depend on the observation alone, and not on what VecNormalize rescales. For a "
-                "coin or a schedule, use ForceActions."
+                "random or scheduled rule, use ForceActions."
             )
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:

@@ -32,8 +32,8 @@ def export_onnx(model: BaseAlgorithm, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"export_onnx takes a model whose policy is from policy_for(), or a MaskedDQN, not {model!r}.")
     if _learnt_behind_vec_normalize(model) and model.get_vec_normalize_env() is None:
         raise ValueError(
-            "This model was trained behind VecNormalize, whose statistics Stable-Baselines3 saves apart from it. Load "
-            f"it with them: {type(model).__name__}.load(path, env=VecNormalize.load(statistics_path, venv))."
+            "This model was trained with VecNormalize, whose statistics Stable-Baselines3 saves in a separate file. "
+            f"Load it with them: {type(model).__name__}.load(path, env=VecNormalize.load(statistics_path, venv))."
         )
     LoadedPolicy(_ModelNetwork(model)).export_onnx(path)
 

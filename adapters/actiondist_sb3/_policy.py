@@ -104,8 +104,8 @@ def _build_decoder(observations: Space[Any], actions: Space[Any], options: dict[
         if mask_space is None or not is_image_space(mask_space):
             raise
         raise ValueError(
-            f"{error} The mask's space passes for an image, so VecTransposeImage may have moved its last axis to the "
-            "front. Declare it as MultiBinary."
+            f"{error} Stable-Baselines3 takes the mask's space for an image, so VecTransposeImage may have moved its "
+            "last axis to the front. Declare it as MultiBinary."
         ) from None
 
 
@@ -174,7 +174,10 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
     ) -> None:
         self._refuse_unsuitable(building_algorithm(self))
         if kwargs.get("use_sde"):
-            raise ValueError("A head does its own exploring, so policy_for works only without gSDE. Drop use_sde.")
+            raise ValueError(
+                "A head explores by sampling from its own distribution, so policy_for works only without gSDE. Drop "
+                "use_sde."
+            )
         self._set_up_decoder(observation_space, action_space, options, q_values=False)
         _refuse_inexact(action_space)
         if not type(self)._get_action_dist_from_latent.__module__.startswith(("stable_baselines3", "actiondist_sb3")):

@@ -6,7 +6,7 @@ import functools
 import operator
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -154,6 +154,17 @@ def as_sizes(nvec: Any, name: str = "nvec") -> Sizes:
     if not sizes or min(sizes) < 1:
         raise ValueError(f"{name} must be a flat, non-empty sequence of positive integers, not {brief(nvec)}.")
     return sizes
+
+
+def as_size(size: SupportsIndex, name: str) -> int:
+    """One positive integer as an int. It raises for anything else."""
+    try:
+        value = operator.index(size)
+    except TypeError:
+        value = 0
+    if value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {brief(size)}.")
+    return value
 
 
 def as_on_empty(on_empty: OnEmpty) -> OnEmpty:

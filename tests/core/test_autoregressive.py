@@ -245,7 +245,10 @@ TABLE = {1: [[0, 0, 0], [0, 1, 1]]}
         (lambda: AutoregressiveHead((2, 3), 4, scorers={1: lambda c, _: c})(CONTEXT).sample(), "scorer must return"),
         (lambda: AutoregressiveHead((GaussianHead(1), CategoricalHead(2)), given={1: 0}), "single discrete choice"),
         (lambda: AutoregressiveHead((2, 2), 4)(CONTEXT, [1, 1, 1, 1]), "per axis or over tuples"),
-        (lambda: AutoregressiveHead((2, 2), 4, only_if={1: (0, 1)})(CONTEXT, torch.eye(2)), "A grid cannot say"),
+        (
+            lambda: AutoregressiveHead((2, 2), 4, only_if={1: (0, 1)})(CONTEXT, torch.eye(2)),
+            "cannot express that a part does not apply",
+        ),
         (lambda: CompositeHead([HEAD]), "part only of an AutoregressiveHead"),
         (lambda: JointHead((10, 500, 500, 64)), "Use AutoregressiveHead"),
     ],

@@ -104,7 +104,7 @@ def test_they_mean_their_flags_under_every_head(head, n, nest, each):
         ([(0, 1), (1, 0)], "takes no tuples"),
         (np.uint16([[0], [4]]), "index 4 in row 1 is not"),
         (np.uint64([[0, 2**64 - 1]]), "in row 0 is not"),
-        ([[True, False]], "Pass flags as they are"),
+        ([[True, False]], "needs no LegalIndices"),
     ],
 )
 def test_faults(indices, message):

@@ -68,6 +68,8 @@ def test_learned_transforms_train_and_are_saved():
         (lambda: CategoricalHead(3, on_empty="ignore"), "on_empty must be"),
         (lambda: CategoricalHead(3)(torch.zeros(4)), "param_size"),
         (lambda: MultiCategoricalHead((3, 0)), "positive integers"),
+        (lambda: CategoricalHead(0), "n must be a positive integer, not 0"),
+        (lambda: CategoricalHead(2.5), "n must be a positive integer, not 2.5"),
     ],
 )
 def test_bad_arguments(build, message):

@@ -198,7 +198,7 @@ def test_a_graph_that_would_lack_its_statistics_is_refused(algorithm, tmp_path):
         return VecNormalize(make_vec_env(Pairs), norm_obs_keys=["features"])
 
     algorithm(policy_for(), normalized()).learn(5).save(tmp_path / "model")
-    with pytest.raises(ValueError, match="trained behind VecNormalize"):
+    with pytest.raises(ValueError, match="trained with VecNormalize"):
         export_onnx(algorithm.load(tmp_path / "model"), tmp_path / "policy.onnx")
     with pytest.raises(ValueError, match="has seen no observation"):
         export_onnx(algorithm.load(tmp_path / "model", env=normalized()), tmp_path / "policy.onnx")

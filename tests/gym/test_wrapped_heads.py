@@ -118,7 +118,7 @@ def test_force_actions(name):
 
     obeyed = same_outcome(forcing(legal), build, space, mask, legal)
     if name == "path":
-        assert "Only the policy can force a path" in obeyed["error"]
+        assert "cannot force the actions of an autoregressive head" in obeyed["error"]
         return
     assert obeyed["warnings"] == []
     assert all(obeyed["space"].contains(obs) for obs in obeyed["obs"])

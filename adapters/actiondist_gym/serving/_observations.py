@@ -81,7 +81,10 @@ def _read_array(value: Observation, space: Space[Any], name: str) -> tuple[NDArr
     is_outside = _is_outside(values, cast, space)
     if is_outside.any():
         stray = values[is_outside].flat[0]
-        raise ValueError(f"{name} holds {stray}, which is not in {space}. Pass it raw, unnormalised.")
+        raise ValueError(
+            f"{name} holds {stray}, which is not in {space}. Pass the observation as the environment gives it, "
+            "without normalising it."
+        )
     return cast, batch_shape
 
 

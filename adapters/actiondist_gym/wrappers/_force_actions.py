@@ -157,7 +157,10 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         # A copy, because fitting tells the head the form of this environment's masks.
         head = fit(copy.deepcopy(self._given), self._actions, self._own_space)
         if head.follows_paths:
-            raise ValueError("Only the policy can force a path. Use Force, or a mask shaped like the grid and no head.")
+            raise ValueError(
+                "ForceActions cannot force the actions of an autoregressive head through its mask. Use Force, or a "
+                "mask shaped like the grid and no head."
+            )
         return head
 
     def _observe(self, obs: Observation, info: Info, done: bool) -> tuple[Observation, Info]:

@@ -93,9 +93,10 @@ class MaskCarrier(Stored):
             self.has_warned = True
             warnings.warn(
                 f"MaskInObservation was handed an action that its last mask forbade: {error} That is harmless in a "
-                "random rollout, an environment check or a part that does not apply. Otherwise the policy is not from "
-                "configure() or policy_for(); or a wrapper further out flattens, stacks or normalises the observation, "
-                "and belongs underneath this one; or one changes the action, and must change the mask to match.",
+                "random rollout, an environment check or a part that does not apply. Otherwise check three things. "
+                "The policy must come from configure() or policy_for(). A wrapper that flattens, stacks or normalises "
+                "the observation must be underneath this one. A wrapper that changes the action must change the mask "
+                "to match.",
                 stacklevel=3,
             )
         except ValueError:  # these masks mean something that only the policy's head knows

@@ -99,5 +99,7 @@ class PackActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
         try:
             report_unseen_mask(self.env, info)
         except ValueError as error:
-            raise ValueError(f"{error} That wrapper goes underneath PackActions, and that argument to it.") from None
+            raise ValueError(
+                f"{error} Put MaskInObservation underneath PackActions, and pass mask_key to PackActions."
+            ) from None
         self._may_miss_a_mask = False

@@ -55,8 +55,8 @@ class SkipForcedSteps(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordC
                 return obs, info
             seed = None  # the same seed would give the same episode
         raise ValueError(
-            f"when(obs) held on every step of {_MAX_EMPTY_EPISODES} episodes in a row, so the agent would "
-            "never act. Loosen the condition."
+            f"when(obs) held on every step of {_MAX_EMPTY_EPISODES} episodes in a row, so the agent would never act. "
+            "Make the condition stricter, so that it holds on fewer steps."
         )
 
     def step(self, action: EnvAction) -> StepResult:

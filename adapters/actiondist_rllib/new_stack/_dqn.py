@@ -42,7 +42,10 @@ class QModule(LaggingDecoder):
     def setup(self) -> None:
         super().setup()
         if self.num_atoms > 1 and self.decoder.logits_fn is not None:
-            raise ValueError("Distributional DQN learns atoms, not the Q-values that logits_fn edits. Set num_atoms=1.")
+            raise ValueError(
+                "Distributional DQN outputs a distribution over returns, not the Q-values that logits_fn edits. Set "
+                "num_atoms=1."
+            )
         # RLlib would concatenate the observations to get these in one pass, which fails on some versions.
         self._actiondist_double_q, self.uses_double_q = self.uses_double_q, False
 

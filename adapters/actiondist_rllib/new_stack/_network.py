@@ -54,7 +54,7 @@ class ModuleNetwork(TrainedNetwork):
             raise ValueError(f"{path} lacks the filter that this module needs. Pass the whole algorithm's checkpoint.")
         elif checkpoint is None:
             warnings.warn(
-                f"{path} holds a module alone. If it was trained behind connectors, pass the algorithm's checkpoint.",
+                f"{path} holds a module alone. If it was trained with connectors, pass the algorithm's checkpoint.",
                 stacklevel=3,
             )
 

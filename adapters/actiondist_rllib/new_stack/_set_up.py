@@ -81,7 +81,7 @@ def _warn_of_replaced(own: type | None, methods: tuple[str, ...]) -> None:
         theirs = not cls.__module__.startswith(("ray.rllib.algorithms", "ray.rllib.core"))
         if names := [name for name in methods if theirs and name in vars(cls)]:
             warnings.warn(
-                f"configure() never calls {cls.__name__}.{names[0]}, since it would bypass the mask. A distribution of "
-                "your own goes in as head=, and an edit of the scores as logits_fn=.",
+                f"configure() never calls {cls.__name__}.{names[0]}, since it would bypass the mask. Pass a "
+                "distribution of your own as head=, and an edit of the scores as logits_fn=.",
                 stacklevel=5,
             )

@@ -47,7 +47,8 @@ class Automaton(Constraint):
     """
 
     _if_too_large = (
-        "Keep less in its state, or mask one axis at a time with an AutoregressiveHead, which takes functions as masks."
+        "Keep less information in its state, or mask one axis at a time with an AutoregressiveHead, which takes "
+        "functions as masks."
     )
 
     def __init__(self, step: Step, *, starts: Iterable[Hashable] = (0,), accept: Accept | None = None) -> None:

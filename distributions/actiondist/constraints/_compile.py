@@ -72,4 +72,6 @@ def _check_has_action(graph: Layers, complaint: str) -> None:
         return
     if (graph.starts == DEAD).all():
         raise ValueError(f"{complaint}. Loosen it, or check it against the action's sizes.")
-    raise ValueError(f"{complaint} from the first of the starts, which is the default. List one first that has some.")
+    raise ValueError(
+        f"{complaint} from the first of the starts, which is the default. Put a start that has legal actions first."
+    )

@@ -102,7 +102,7 @@ def check_constrained(logits: Tensor, tables: TransitionTables) -> None:
     is_infeasible = ~has_legal_action(logits, tables)
     if has_fault(is_infeasible):
         raise NoLegalAction(
-            "No legal action in {row}: from its start, no choice of legal values keeps to the constraints. Widen the "
+            "No legal action in {row}: from its start, no choice of legal values satisfies the constraints. Widen the "
             "mask, or build the head with on_empty='uniform' if such rows are padding or final observations.",
             rows=is_infeasible,
         )

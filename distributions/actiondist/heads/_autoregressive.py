@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from actiondist._errors import in_part
 from actiondist._nested import map_tensors
-from actiondist._tensors import as_scores, as_sizes, can_check, on_device_of
+from actiondist._tensors import as_scores, as_size, as_sizes, can_check, on_device_of
 from actiondist._types import Action, ActionLike, ArrayLike, Mask, Sizes
 from actiondist._waits import wait_once
 from actiondist.distributions._actions import batch_of, choose, flatten, read_action, size_of, unflatten
@@ -84,7 +84,7 @@ class AutoregressiveHead(Head):
         validate_args: bool | None = None,
     ) -> None:
         super().__init__()
-        (self.param_size,) = as_sizes([context_size], "[context_size]")
+        self.param_size = as_size(context_size, "context_size")
         self._nesting, self._nvec, heads = _read_parts(parts)
         self.heads = nn.ModuleList(heads.values())
         self._own_scorers: dict[Hashable, Scorer] = dict(scorers or {})

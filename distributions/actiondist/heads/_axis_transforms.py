@@ -61,7 +61,8 @@ def _has_row_per_axis(chain: list[Transform], axes: int) -> bool:
     if found:
         warnings.warn(
             f"A Bias or Temperature with {axes} rows acts on {axes} axes, so each row goes to an axis, and not to a "
-            "row of the batch. Say so with transforms={axis: ...}, or add a value per row to the network's output.",
+            "row of the batch. Make that explicit with transforms={axis: ...}, or add a value per row to the "
+            "network's output.",
             stacklevel=2,
         )
     return found

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from actiondist._errors import NoLegalAction
-from actiondist._tensors import as_on_empty, as_scores, as_sizes, as_tensor, brief, constant
+from actiondist._tensors import as_on_empty, as_scores, as_size, as_sizes, as_tensor, brief, constant
 from actiondist._types import ActionLike, ArrayLike, Mask, OnEmpty, ParsedMask, Shape
 from actiondist._waits import can_read_now, has_fault, should_check, wait_once
 from actiondist.distributions._budget import Budget, Limit, check_budget, has_legal_action
@@ -294,10 +294,12 @@ class SubsetHead(LimitedHead):
         on_empty: OnEmpty = "raise",
         validate_args: bool | None = None,
     ) -> None:
-        (n,) = as_sizes([n], "[n]")
+        n = as_size(n, "n")
         transforms = as_transforms(transforms)
         if needs_axes(transforms):
-            raise ValueError("Items have no order for Ordinal to act on. For counts that have, use BudgetHead.")
+            raise ValueError(
+                "The items of a subset have no order for Ordinal to act on. For ordered counts, use BudgetHead."
+            )
         form = MaskForm("axes", sizes=(2,) * n, grid=(n,), bits="may_be_set", declared=(n,))
         super().__init__(form, k, None, AxisTransforms(transforms, (n,)), on_empty, validate_args)
 

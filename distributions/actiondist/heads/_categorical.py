@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actiondist._tensors import as_sizes, constant
+from actiondist._tensors import as_size, as_sizes, constant
 from actiondist._types import OnEmpty, Sizes
 from actiondist.distributions._categorical import DiscreteDistribution, MaskedCategorical, MultiCategorical
 from actiondist.heads._axis_transforms import AxisTransforms, Transforms
@@ -65,7 +65,7 @@ class CategoricalHead(IndependentHead):
     def __init__(
         self, n: int, *, transforms: Transforms = (), on_empty: OnEmpty = "raise", validate_args: bool | None = None
     ) -> None:
-        nvec = as_sizes([n], "[n]")
+        nvec = (as_size(n, "n"),)
         super().__init__(nvec, True, nvec[0], transforms, on_empty, validate_args)
 
     def _arguments(self) -> dict[str, Any]:

@@ -128,7 +128,8 @@ class LegalPaths:
         """A grid is the last part's table, given all the others."""
         if any([part.condition is not None for part in self._parts.values()]):
             raise ValueError(
-                "A grid cannot say where a part does not apply. With only_if, give each part its own mask."
+                "A mask shaped like the action grid cannot express that a part does not apply. With only_if, give "
+                "each part its own mask."
             )
         *earlier, last = self._parts
         self._masks[last] = self._masks.pop(GRID)

@@ -285,9 +285,7 @@ class MatchingHead(Head):
         _check_best_scores(options.scores.detach().amax(-1))
         is_infeasible = self._is_infeasible(options)
         if has_fault(is_infeasible):
-            cause = (
-                f"there are fewer legal tasks than the {self.agents} agents. Pass idle=True, or add tasks for a rest"
-            )
+            cause = f"there are fewer legal tasks than the {self.agents} agents. Pass idle=True, or add dummy tasks"
             if options.has_conflict[is_infeasible][0]:
                 cause = "its 'forced' has a pair that is illegal, or a task twice"
             raise NoLegalAction(f"No legal action in {{row}}: {cause}.", rows=is_infeasible)

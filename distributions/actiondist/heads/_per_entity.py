@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 
 from actiondist._errors import RowError
 from actiondist._nested import map_tensors, tensors_in
-from actiondist._tensors import as_scores, as_sizes
+from actiondist._tensors import as_scores, as_size
 from actiondist._types import ActionLike, ArrayLike, Mask, ParsedMask, Shape
 from actiondist._waits import can_read_now, wait_once
 from actiondist.distributions._actions import batch_of, read_entity_actions
@@ -52,7 +52,7 @@ class PerEntityHead(Head):
     def __init__(self, head: HeadLike, n: int, *, validate_args: bool | None = None) -> None:
         super().__init__()
         self.head = as_part_or_composite(head)
-        (self.n,) = as_sizes([n], "[n]")
+        self.n = as_size(n, "n")
         self.param_size = self.n * self.head.param_size
         self._entity_spec = spec_of(self.head)
         self._validate = validate_args is not False

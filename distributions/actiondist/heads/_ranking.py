@@ -37,7 +37,7 @@ class RankingHead(Head):
     def __init__(self, n: int, k: int, *, validate_args: bool | None = None) -> None:
         super().__init__()
         if not all(hasattr(size, "__index__") and size >= 1 for size in (n, k)):
-            raise ValueError(f"[n, k] must be a flat, non-empty sequence of positive integers, not {[n, k]!r}.")
+            raise ValueError(f"n and k must be positive integers, not {n!r} and {k!r}.")
         if k > n:
             raise ValueError(f"A ranking of {k} distinct items needs at least that many, but n is {n}.")
         self.n = operator.index(n)
@@ -98,6 +98,6 @@ class RankingHead(Head):
         if has_fault(has_too_few):
             raise NoLegalAction(
                 f"No legal action in {{row}}: a ranking needs {self.k} legal items, and it has "
-                f"{int(num_legal[has_too_few][0])}. Add items that stand for an empty place.",
+                f"{int(num_legal[has_too_few][0])}. Add dummy items that stand for an empty place.",
                 rows=has_too_few,
             )

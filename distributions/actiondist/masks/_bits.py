@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actiondist._tensors import as_sizes, as_tensor, constant, is_plain
+from actiondist._tensors import as_size, as_tensor, constant, is_plain
 from actiondist._types import ArrayLike
 
 _WORD = 32
@@ -25,7 +25,7 @@ def mask_from_bits(words: ArrayLike, n: int) -> Tensor:
         >>> mask_from_bits(torch.tensor([0b1101], dtype=torch.int32), 5)
         tensor([ True, False,  True,  True, False])
     """
-    (n,) = as_sizes([n], "[n]")
+    n = as_size(n, "n")
     if isinstance(words, (list, tuple)):  # Python's integers have no width
         words = np.asarray(words, np.int64).astype(np.int32)
     words = as_tensor(words)

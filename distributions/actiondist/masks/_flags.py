@@ -18,7 +18,10 @@ from actiondist.masks._legal_indices import LegalIndices
 def as_values(mask: Mask, device: torch.device | None = None, name: str = "mask") -> Tensor:
     """The mask as one tensor of any shape and dtype. Errors call it `name`."""
     if isinstance(mask, LegalIndices):
-        raise ValueError("LegalIndices list one choice's actions in each row. For a table or this head, pass flags.")
+        raise ValueError(
+            "LegalIndices list one choice's actions in each row. For a `given` table, or for this head, pass a "
+            "boolean mask instead."
+        )
     try:
         return as_tensor(mask, device)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -39,13 +39,19 @@ class LegalIndices(Stored):
 
     def __init__(self, indices: ArrayLike) -> None:
         if isinstance(indices, list) and indices and isinstance(indices[0], tuple):
-            raise ValueError("LegalIndices takes no tuples. Number them with np.ravel_multi_index, or make rows lists.")
+            raise ValueError(
+                "LegalIndices takes no tuples. Number them with np.ravel_multi_index. If each tuple is a row of "
+                "indices, make it a list."
+            )
         try:
             self.indices = as_tensor(indices)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"The indices must be a rectangular array: pad short rows with -1 ({error}).") from error
         if not self.indices.dim() or self.indices.dtype == torch.bool:
-            raise ValueError("The indices must be whole numbers shaped (..., k). Pass flags as they are.")
+            raise ValueError(
+                "The indices must be whole numbers shaped (..., k). A boolean mask needs no LegalIndices: pass it "
+                "directly."
+            )
 
     def _arguments(self) -> dict[str, Any]:
         return {"indices": self.indices}

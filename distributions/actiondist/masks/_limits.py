@@ -160,8 +160,8 @@ def _one_per_row(key: str, values: Tensor, batch: torch.Size) -> Tensor:
         elif can_check(values) and broadcast(values.shape, batch) is not None:
             warnings.warn(
                 f"An entry of the mask has the shape {given_shape}, and is broadcast over the last dimension of the "
-                f"batch {tuple(batch)}. If it fitted as a column with one number for each row, it would be read as "
-                "that. Expand it to the batch's shape.",
+                f"batch {tuple(batch)}. That is ambiguous, because at other batch sizes this shape is read as one "
+                "number for each row. Expand it to the batch's shape.",
                 stacklevel=2,
             )
     shape = broadcast(values.shape, batch)

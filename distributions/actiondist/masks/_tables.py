@@ -139,7 +139,8 @@ def _check_size(parts: Sequence[Hashable], row_size: int, tables: Sequence[Table
         return
     message = (
         f"Finding dead ends needs a table over the parts {list(parts)}, with {row_size:,} entries for each row, "
-        f"because the tables in `given` share {parts[-1]!r} and that is chosen last of them. Put it before the others."
+        f"because the tables in `given` share {parts[-1]!r} and that is chosen last of them. Move that part before "
+        "the others."
     )
     rows = math.prod(torch.broadcast_shapes(*[table.batch for table in tables]))
     if rows * row_size > _MAX_BYTES:

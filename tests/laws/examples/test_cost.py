@@ -44,7 +44,7 @@ def test_tables_that_share_their_first_parent_cost_their_own_size():
 def test_tables_that_share_their_last_parent_are_refused_before_they_are_joined():
     given, mask = tables_that_share_a_parent(shared=7, rows=256)
     head = AutoregressiveHead([10] * 15, 4, given=given)
-    with Allocations(limit=2**26), pytest.raises(ValueError, match="`given` share 7.*Put it before the others"):
+    with Allocations(limit=2**26), pytest.raises(ValueError, match="`given` share 7.*Move that part before the others"):
         head(torch.zeros(256, 4), mask)
 
 

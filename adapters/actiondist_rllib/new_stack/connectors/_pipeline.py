@@ -153,7 +153,9 @@ def _may_read_observations(connectors: list[ConnectorV2]) -> bool:
 
 def _feature_filter(theirs: ConnectorV2, options: Options, hidden: list[str], flatten: bool) -> FeatureFilter:
     if isinstance(options.feature_keys, Mapping):
-        raise ValueError(f"{type(theirs).__name__} knows no policies. Give all of them the same feature_keys.")
+        raise ValueError(
+            f"{type(theirs).__name__} cannot treat the policies differently. Give all of them the same feature_keys."
+        )
     return FeatureFilter.like(
         theirs, mask_key=options.mask_key, feature_keys=options.feature_keys, hidden=hidden, flatten=flatten
     )

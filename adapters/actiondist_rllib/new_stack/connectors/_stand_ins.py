@@ -68,7 +68,8 @@ class FlattenUnlessRead(ConnectorV2):
         if not all(isinstance(space, spaces.Box) and len(space.shape) == 1 for space in given):
             warnings.warn(
                 "Your connector after FlattenObservations gets the observation unflattened, because the mask or a "
-                "rule needs it so. Write it for that, and put it before FlattenObservations.",
+                "rule reads the original. Make it accept the unflattened observation, and put it before "
+                "FlattenObservations.",
                 stacklevel=1,
             )
         return input_observation_space
