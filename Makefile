@@ -14,7 +14,7 @@ RAY_HOME := $(abspath $(VENV))/ray-home
 LOCAL_RAY := HOME=$(RAY_HOME) RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
 
-.PHONY: demo test pytest quick lint docs examples bench study limit-study tox
+.PHONY: demo test pytest quick lint docs examples pictures bench study limit-study tox
 
 demo: $(VENV)/examples.installed
 	$(LOCAL_RAY) $(BIN)/python examples/job_shop/train.py $(ARGS)
@@ -42,6 +42,10 @@ docs: $(VENV)/dev.installed
 examples: $(VENV)/environments.installed
 	for name in pendulum_bins jssenv_ppo grid2op_ppo grpo_distilgpt2; do \
 		$(LOCAL_RAY) $(BIN)/python examples/$$name.py || exit; done
+
+pictures: $(VENV)/examples.installed
+	$(BIN)/python examples/pairs_picture.py docs/images/pairs.png
+	$(BIN)/python examples/recipe_pictures.py docs/images
 
 bench: $(VENV)/dev.installed
 	for name in $(or $(ARGS),peers sparse last_layer paths extras scaling large_actions matchings training chess_update) report; do \

@@ -30,6 +30,14 @@ def test_the_readmes_picture(tmp_path):
     assert (tmp_path / "pairs.png").stat().st_size
 
 
+def test_the_pictures_in_the_recipes(tmp_path):
+    output = subprocess.check_output([sys.executable, EXAMPLES / "recipe_pictures.py", tmp_path], text=True)
+    day_by_day, constrained, softmax, simplex = map(int, re.findall(r"(\d+)%", output))
+    assert (constrained, simplex) == (0, 0)
+    assert min(day_by_day, softmax) > 50  # the recipes say "most"
+    assert sorted(path.stem for path in tmp_path.glob("*.png")) == ["constraints", "matching", "shares"]
+
+
 def test_every_example_is_run():
     runners = Path(__file__).read_text() + (EXAMPLES.parent / "Makefile").read_text()
     assert [path.stem for path in EXAMPLES.glob("*.py") if path.stem not in runners] == []
