@@ -114,8 +114,9 @@ def test_the_command(tmp_path, flags):
     output = subprocess.check_output([*command, *flags], cwd=tmp_path, text=True)
     # One wrong choice in any of the copies gives 9.
     assert re.findall(r"^makespan: (\d+)$", output, re.MULTILINE) == ["7"]
-    # The best of many samples needs no learning, but this does: untrained networks get 125 to 165.
-    assert int(re.findall(r"(\d+)% of the rule's", output)[0]) < 120
+    # Untrained networks get anything from 99 to 124, and these runs about 100. So this detects training that goes the
+    # wrong way, though not always its absence.
+    assert int(re.findall(r"(\d+)% of the rule's", output)[0]) < 110
     assert (tmp_path / "out/schedule.png").exists()
     assert any((tmp_path / "out/checkpoint").iterdir())
     if not flags:
