@@ -1,38 +1,45 @@
 site_name: actiondist
+site_description: Action masking and constrained action distributions for PyTorch, RLlib and Stable-Baselines3
 theme:
   name: material
   font: false
 nav:
   - Quick start: index.md
+  - heads.md
   - Recipes:
-      - recipes/logits.md
+      - recipes/action-masking.md
       - recipes/legal-pairs.md
+      - recipes/logits.md
+      - ordinal.md
       - recipes/force.md
       - recipes/dependent-choices.md
+      - recipes/hybrid.md
       - recipes/limits.md
       - recipes/constraints.md
       - recipes/matching.md
       - recipes/shares.md
-      - recipes/hybrid.md
-      - recipes/imitation.md
-      - recipes/imitation-rllib.md
-      - recipes/search-targets.md
       - recipes/many-actions.md
       - recipes/tokens.md
-  - support.md
-  - rllib.md
-  - frameworks.md
-  - tianshou.md
-  - serving.md
-  - masks.md
-  - own-head.md
-  - ordinal.md
-  - demo.md
-  - rostering.md
-  - guarantees.md
-  - performance.md
-  - api.md
-  - changes.md
+      - recipes/search-targets.md
+      - recipes/imitation.md
+      - recipes/imitation-rllib.md
+      - own-head.md
+  - Frameworks:
+      - support.md
+      - rllib.md
+      - frameworks.md
+      - tianshou.md
+      - serving.md
+  - Examples and studies:
+      - demo.md
+      - rostering.md
+      - limit-study.md
+  - Reference:
+      - masks.md
+      - guarantees.md
+      - performance.md
+      - api.md
+      - changes.md
   - contributing.md
 validation:
   omitted_files: warn

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import actiondist
 from actiondist.distributions._distribution import ActionDistribution
 from actiondist.distributions._graph_distribution import GraphDistribution
 from actiondist_gym._recoded import RecodedDistribution
@@ -51,6 +52,23 @@ def test_the_tables_of_timings_are_those_of_the_saved_results():
     overall = report.summary()[0]
     for name in ("median ratio", "geometric mean ratio", "worst ratio"):
         assert f"{overall[name]:.1f} times" in (ROOT / "README.md").read_text("utf-8")
+
+
+def test_each_head_has_one_row_in_the_table_of_heads():
+    rows = re.findall(r"^\|[^|]+\| \[`(\w+)\(", (ROOT / "docs/heads.md").read_text("utf-8"), re.MULTILINE)
+    heads = [name for name in actiondist.__all__ if name.endswith("Head") and name != "Head"]
+    assert sorted(rows) == sorted(heads)
+
+
+def test_the_readme_links_to_every_page_and_to_nothing_else():
+    """MkDocs checks the links of the other pages."""
+    links = re.findall(r"\]\((docs/[^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text("utf-8"))
+    assert set(ROOT.glob("docs/**/*.md")) <= {ROOT / path for path, _ in links}
+    for path, anchor in links:
+        assert (ROOT / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", (ROOT / path).read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 def test_each_distribution_is_in_the_reference():

@@ -1,4 +1,4 @@
-"""The table in docs/rllib.md. The environments raise on any illegal or unforced action."""
+"""The table in docs/support.md. The environments raise on any illegal or unforced action."""
 
 import gymnasium as gym
 import pytest
