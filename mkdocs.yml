@@ -3,6 +3,8 @@ site_description: Action masking and constrained action distributions for PyTorc
 theme:
   name: material
   font: false
+use_directory_urls: false  # so that the links work when site/index.html is opened from disk
+extra_css: [style.css]
 nav:
   - Quick start: index.md
   - heads.md

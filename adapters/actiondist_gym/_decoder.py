@@ -196,7 +196,7 @@ class Decoder(Stored, nn.Module):
         return as_policy(self.head.distribution(logits))
 
     def policy(self, params: Tensor, obs: Observation) -> ActionDistribution:
-        """Both stages at once, for a framework that stores no logits."""
+        """The distribution for the network's output, for a framework that stores no logits."""
         params = as_scores(params, self.head.param_size, "The model's output")
         must_check_logits = not self._head_checks_masks and not self.head.follows_paths
         if must_check_logits or params.dim() != 2:

@@ -37,7 +37,7 @@ def configure(
     feature_keys: _PerPolicy[Sequence[str]] = None,
     flatten: bool = True,
 ) -> _Config:
-    """Sets an algorithm up to keep to legal actions. Call it once, after all other settings.
+    """Adds action masking, or any head, to an algorithm's config. Call it once, after all other settings.
 
     It keeps RLlib's encoders, your model settings and your own RLModule or ModelV2. The callables get
     the observation as a batch of tensors. Each policy gets its own copy of them and of the head. `head`,

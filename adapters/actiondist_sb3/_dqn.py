@@ -90,7 +90,7 @@ class _AnyDiscreteSpace(OffPolicyAlgorithm):
 
 
 class MaskedDQN(DQN, _AnyDiscreteSpace):
-    """Stable-Baselines3's DQN, with the same arguments, kept to legal actions in acting and in its target.
+    """Stable-Baselines3's DQN, with the same arguments, with action masking when it acts and in its target.
 
     It also takes MultiDiscrete and MultiBinary actions, with a Q-value for each tuple. For another `mask_key`, or for
     `mask_fn`, `logits_fn`, `force` or `feature_keys`, pass `policy_for(...)` as the policy.

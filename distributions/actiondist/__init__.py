@@ -1,4 +1,4 @@
-"""Action distributions in pure PyTorch that keep to what is legal."""
+"""Action masking and constrained action distributions in pure PyTorch."""
 
 from actiondist import authoring as authoring
 from actiondist import constraints as constraints

@@ -35,7 +35,7 @@ class _Grid(NamedTuple):
 
 
 class Bins(Stored):
-    """Evenly spaced values from `low` to `high` on each axis, both bounds among them.
+    """Evenly spaced values from `low` to `high` on each axis, including both bounds.
 
     Args:
         low: The lowest value on each axis.

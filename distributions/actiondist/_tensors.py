@@ -71,7 +71,7 @@ def has_derivative(tensor: Tensor) -> bool:
 
 
 def constant(values: tuple[float, ...] | float, like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
-    """These numbers on the device of `like`, uploaded only once. Never write to the result or hand it out."""
+    """These numbers on the device of `like`, uploaded only once. The result is shared, so never modify or return it."""
     if is_eager(like):
         return _cached_constant(values, dtype, like.device)
     return torch.tensor(values, dtype=dtype, device=like.device)

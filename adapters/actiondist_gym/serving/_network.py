@@ -22,7 +22,7 @@ State: TypeAlias = dict[str, Any] | tuple[Any, ...]
 class TrainedNetwork(nn.Module, abc.ABC):
     """A framework's network as `LoadedPolicy` uses it. An adapter writes `forward`, and whatever else it needs.
 
-    A step goes `preprocess`, `forward`, and then the decoder. An exported graph has `normalize` in the first place.
+    A step calls `preprocess`, `forward`, and then the decoder. An exported graph calls `normalize` for `preprocess`.
 
     Args:
         decoder: The one that the network was trained with.

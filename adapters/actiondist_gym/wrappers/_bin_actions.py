@@ -17,7 +17,7 @@ from actiondist_gym._types import Env
 
 
 class BinActions(Stored, gym.ActionWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Cuts a bounded Box into evenly spaced bins, both bounds among them.
+    """Discretises a bounded Box into evenly spaced bins, including both bounds.
 
     The action space becomes a MultiDiscrete with an axis per element of the Box, in row-major order.
 

@@ -43,7 +43,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
     """Asks `rule(obs, info)` once per step, and leaves only its answer legal in the observation's mask.
 
     The policy thus takes that action itself, with a log-probability of 0, and every learner stays on-policy. Unlike
-    that of `Force`, this rule may use a coin, a schedule or an expert.
+    that of `Force`, this rule may be random, follow a schedule or ask an expert.
 
     A mask in the observation, in the info or behind `action_masks()` is narrowed. If the observation has none, a Dict
     gets one beside its keys, and anything else becomes `{"observations": ..., "action_mask": ...}`.

@@ -165,11 +165,11 @@ class DiscreteDistribution(ActionDistribution):
         return self._with_logits(self._softmax.map_logits(lambda logp: _steering.top_k(logp, k)))
 
     def top_p(self: _Self, p: float) -> _Self:
-        """The policy over the fewest legal actions whose probabilities add up to at least `p`, likewise."""
+        """The policy over the fewest legal actions whose probabilities add up to `p`, on each independent axis."""
         return self._with_logits(self._softmax.map_logits(lambda logp: _steering.top_p(logp, p)))
 
     def epsilon_greedy(self: _Self, epsilon: float | Tensor) -> _Self:
-        """Any legal action with the chance `epsilon`, and else the best, likewise. Ties share the greedy mass.
+        """A random legal action with probability `epsilon`, or else one of the best, on each independent axis.
 
         Args:
             epsilon: One number, or one per row. It may be learned.

@@ -17,10 +17,10 @@ _Self = TypeVar("_Self", bound="ActionDistribution")
 
 
 class ActionDistribution(Stored, Distribution):
-    """A torch distribution with what containers, learners and metrics ask of a policy.
+    """The base class of action distributions: a torch `Distribution` with the extra members that learners need.
 
-    A subclass gives `sample`, `log_prob` and `mode`. All else has a default, and entropy and KL are estimated from one
-    sample unless it gives those too. A policy is a value: it never changes once it is built.
+    A subclass implements `sample`, `log_prob` and `mode`. Everything else has a default. Entropy and KL are estimated
+    from one sample, unless the subclass implements them too. A distribution never changes once it is built.
 
     Attributes:
         is_listable: Whether Q-learning may keep a value for each action of the space. Set it to False if the legal
@@ -62,7 +62,7 @@ class ActionDistribution(Stored, Distribution):
 
     @property
     def variance(self) -> Action:  # type: ignore[override]
-        """The variance of each element, likewise."""
+        """The variance of each element, shaped and nested like an action. By default NaN."""
         try:
             return super().variance
         except NotImplementedError:
@@ -78,7 +78,7 @@ class ActionDistribution(Stored, Distribution):
         return super().log_prob(value)  # type: ignore[arg-type]  # torch's signature knows only tensors
 
     def along(self, action: ActionLike) -> ActionDistribution:
-        """The policy along one action's path, for a learner. One with closed forms is that already."""
+        """The policy whose entropy and KL are estimated along `action`. If they are exact, it is this policy."""
         return self
 
     def applies(self, action: ActionLike) -> Action | None:

@@ -53,6 +53,8 @@ class AutoregressiveHead(Head):
     says, or a function `mask(chosen)`. With `nvec`, it may also be one grid shaped `nvec`. A value that leads only to
     dead ends is itself illegal, except under a function, where a dead end is an error.
 
+    When parts compete for something scarce, it favours the earlier ones. `ConstrainedHead` does not.
+
     Args:
         parts: `nvec`, for an action that is a tensor and has numbered parts, or a dict or tuple of heads.
         context_size: The width of the network's output, which is `param_size`.
@@ -131,7 +133,7 @@ class AutoregressiveHead(Head):
         return wait_once(lambda: self._path_of(logits), logits, self._validate)
 
     def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
-        """As for any head. The action may leave its last parts out, and the policy then chooses those."""
+        """Like `Head.force`. The action may leave its last parts out, and the policy then chooses those."""
         where = as_flags(where, name="condition")
         keys = list(self._parts)
         choices = unnest(action, keys, self._nesting, whole=False)

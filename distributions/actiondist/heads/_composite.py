@@ -31,10 +31,10 @@ _Value = TypeVar("_Value")
 
 
 class CompositeHead(Head):
-    """A dict or tuple of heads. Actions and masks nest the same way, and a mask may leave parts out.
+    """A dict or tuple of heads, for nested and hybrid actions. Actions and masks nest as the heads do.
 
-    The parts take consecutive slices of the network's output, in the order given. A part that does not
-    apply adds nothing to the log-probability, entropy, KL or gradient.
+    A mask may leave parts out. The parts take consecutive slices of the network's output, in the order given. A part
+    that does not apply adds nothing to the log-probability, entropy, KL or gradient.
 
     Args:
         heads: A dict or tuple of heads, or of further dicts and tuples.
@@ -105,7 +105,7 @@ class CompositeHead(Head):
         return wait_once(lambda: self._distribution(logits), logits, self._validate)
 
     def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
-        """As for any head. The action may leave parts out, and those that do not apply may hold anything."""
+        """Like `Head.force`. The action may leave parts out, and those that do not apply may hold anything."""
         masks = by_part(mask, self._keys, "mask")
         where = as_flags(where, name="condition")
         forced = by_part(action, self._keys, "forced action")

@@ -143,7 +143,7 @@ class ConstrainedHead(Head):
         return Constrained(logits.clone(), self._tables, self._validate)
 
     def force(self, mask: Mask, action: ActionLike, where: ArrayLike) -> Mask:
-        """As for any head. An action that breaks a constraint cannot be forced."""
+        """Like `Head.force`. An action that breaks a constraint cannot be forced."""
         only_action = as_tensor(self._free_axes.force(None, action, where))
         is_forced = as_tensor(where, only_action.device).bool()
         zeros = torch.zeros_like(only_action, dtype=torch.float32)

@@ -59,7 +59,7 @@ class Head(Stored, nn.Module):
     _found_example: Action | None = None
 
     def forward(self, params: Tensor, mask: Mask = None) -> Distribution:
-        """Both stages. To change a head, override one of those: frameworks that store logits call them apart."""
+        """`distribution(logits(params, mask))`. Override those two and not this: frameworks call them separately."""
         return wait_once(lambda: self.distribution(self.logits(params, mask)), params)
 
     @abc.abstractmethod
@@ -138,7 +138,7 @@ class Head(Stored, nn.Module):
     def is_empty(self, params: Tensor, mask: Mask = None) -> Tensor:
         """The infeasible rows, found without raising. By default, those whose mask is all zeros.
 
-        A row with faulty input is invalid and not empty, so that it is never pruned in silence.
+        A row with faulty input is invalid and not empty, so that it is never silently masked.
         """
         all_banned = params.isneginf().all(-1)
         return all_banned | is_blank(self.read_mask(mask, params), all_banned)

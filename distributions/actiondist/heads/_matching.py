@@ -58,10 +58,10 @@ class MatchingHead(Head):
     """A task for each agent, and at most one agent for each task. Actions are `(..., agents)`, and `tasks` means idle.
 
     The network gives a score for each pair, one agent after another. Idling scores 0. The agents choose in order, but
-    each lowers a task's score by what the later agents want of it, so that coming first is almost no advantage.
+    each lowers a task's score by what the later agents want of it, which removes most of the advantage of coming first.
 
-    `sample` and `log_prob` are exact. The entropy and KL are estimated along one matching, with the right mean and the
-    right mean gradient. `mode` is greedy: each agent takes its best choice in turn.
+    `sample` and `log_prob` are exact. The entropy and KL are estimated along one matching, without bias in the value or
+    the gradient. `mode` is greedy: each agent takes its best choice in turn.
 
     The mask is `(..., agents, tasks)`, or that flattened. Idling is always legal, so a row or column of zeros is
     padding. The mask may also be a dict with any of `legal`, those flags, and `forced`, which holds each agent's

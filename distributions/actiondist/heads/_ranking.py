@@ -20,7 +20,7 @@ from actiondist.distributions._ranking import Ranking
 class RankingHead(Head):
     """`k` distinct items of `n`, in order (Plackett-Luce). Actions are `(..., k)`, and the mask is a flag per item.
 
-    The entropy has no closed form. It is estimated along one ranking, with the right mean and the right mean gradient.
+    The entropy has no closed form. It is estimated along one ranking, without bias in the value or the gradient.
 
     Args:
         n: The number of items, which is also `param_size`.

@@ -21,9 +21,9 @@ PADDING = -1
 
 
 class LegalIndices(Stored):
-    """A mask given as the legal actions of each row. It costs their number, and not that of all actions.
+    """A mask given as the legal actions of each row. Its cost grows with their number alone.
 
-    It goes wherever flags for one choice go. Actions count from 0, whatever their space's `start`, and a joint head's
+    It replaces a boolean mask for one choice. Actions count from 0, whatever their space's `start`, and a joint head's
     tuples are numbered in row-major order, as by `np.ravel_multi_index`.
 
     Args:
