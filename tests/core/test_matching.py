@@ -171,6 +171,22 @@ def test_equal_agents_have_almost_equal_chances(agents, tasks):
     assert spread(rounds=0) > 0.3
 
 
+@pytest.mark.parametrize(("agents", "tasks"), [(5, 3), (10, 4), (50, 20), (20, 20)])
+@pytest.mark.parametrize("spread", [0.0, 0.1, 1.0])
+def test_the_mode_leaves_no_good_task_to_idle_agents(agents, tasks, spread):
+    """Each of many similar tasks is less probable than idling, but together they are more."""
+    scores = 3 + spread * torch.randn(8, agents, tasks, generator=torch.Generator().manual_seed(0))
+    mode = MatchingHead(agents, tasks)(scores.flatten(1)).mode
+    total = torch.nn.functional.pad(scores, (0, 1)).gather(-1, mode.unsqueeze(-1)).sum()
+    best = sum(row[optimize.linear_sum_assignment(row, maximize=True)].sum() for row in scores)
+    assert ((mode < tasks).sum(-1) == tasks).all()
+    assert total > 0.93 * best
+
+
+def test_the_mode_takes_no_task_that_all_agents_score_below_idling():
+    assert (MatchingHead(5, 20)(torch.full((100,), -0.1)).mode == 20).all()
+
+
 def test_large_scores_give_the_best_matching():
     scores = 100 * torch.rand(20, 5, 7)
     best = [optimize.linear_sum_assignment(row, maximize=True)[1].tolist() for row in scores]

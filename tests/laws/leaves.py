@@ -262,6 +262,26 @@ def matching_scores(agents, tasks, params, mask, *, idle=True, rounds=10):
     return scores
 
 
+def greedy_matching_of_two(scores):
+    """For two agents and two tasks. An agent works if the free tasks that anyone prefers to idling outweigh idling."""
+    idle = 2
+    first = collections.Counter()
+    for action, score in scores.items():
+        first[action[0]] += math.exp(score)
+
+    def second(earlier):
+        return collections.Counter({last: math.exp(score) for (one, last), score in scores.items() if one == earlier})
+
+    wanted = [task for task in range(idle) if any(mass[task] > mass[idle] for mass in (first, second(idle)))]
+
+    def choose(mass):
+        if sum(mass[task] for task in wanted) > mass[idle]:
+            return max(range(idle), key=mass.__getitem__)
+        return idle
+
+    return choose(first), choose(second(choose(first)))
+
+
 def greedy_action(scores):
     """Each axis in turn takes its most probable value."""
     chosen = ()
@@ -454,7 +474,7 @@ KINDS = [
         draw_mask=flags(4),
         is_estimated=True,
         estimates_count=True,
-        greedy=greedy_action,
+        greedy=greedy_matching_of_two,
     ),
     Kind(
         "full_matching",

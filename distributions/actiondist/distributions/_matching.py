@@ -68,8 +68,17 @@ class Matching(ActionDistribution):
 
     @property
     def mode(self) -> Tensor:
-        """The greedy matching, in which each agent takes its best choice. It need not be the most probable one."""
-        return self._take_turns(noise=None)
+        """A greedy matching, which need not be the most probable one. Each agent in turn takes its best choice.
+
+        Tasks that are alike split an agent's probability, so idling can beat each of them although the agent nearly
+        always works. An agent therefore idles only if that also beats all the wanted tasks together. A task is wanted
+        if some agent prefers it to idling.
+        """
+        if self._scores.shape[-1] == self.tasks:  # nobody may idle
+            return self._take_turns()
+        scores = self._scores.detach()
+        is_wanted = (scores[..., :-1] > scores[..., -1:]).any(-2)
+        return self._take_turns(is_wanted=is_wanted)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """The greedy matching after Gumbel noise is added to the scores."""
@@ -101,8 +110,13 @@ class Matching(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Matching:
         return Matching(self.logits.expand(*batch_shape, -1), self.agents, self.tasks, self.path, self._validate)
 
-    def _take_turns(self, noise: Tensor | None) -> Tensor:
-        """Each agent takes the best of what is left, after `noise` `(..., agents, values)` is added."""
+    def _take_turns(self, noise: Tensor | None = None, is_wanted: Tensor | None = None) -> Tensor:
+        """Each agent takes the best of what is left.
+
+        Args:
+            noise: Added to the scores, `(..., agents, values)`.
+            is_wanted: The tasks that idling must beat together, `(..., tasks)`.
+        """
         all_scores = self._scores.detach().expand(*self.batch_shape, -1, -1)
         values = torch.arange(all_scores.shape[-1], device=all_scores.device)
         tasks = values.masked_fill(values == self.tasks, -1)  # no choice takes idling away
@@ -112,6 +126,8 @@ class Matching(ActionDistribution):
             scores = torch.where(is_taken, -math.inf, own_scores)
             if noise is not None:  # large scores would round it away
                 scores = scores - scores.amax(-1, keepdim=True) + noise[..., agent, :]
+            if is_wanted is not None:
+                scores = _ban_idling_if_outweighed(scores, is_wanted)
             choice = scores.argmax(-1, keepdim=True)
             is_taken = is_taken | (tasks == choice)
             choices.append(choice)
@@ -167,6 +183,14 @@ class _Turns:
         # Only an illegal action can leave an agent with nothing.
         self.choices = MaskedCategorical(scores, is_free, on_empty="uniform", validate_args=False)
         self.log_probs = self.choices.log_prob(self.action)
+
+
+def _ban_idling_if_outweighed(scores: Tensor, is_wanted: Tensor) -> Tensor:
+    """One agent's scores `(..., tasks + 1)`, with -inf for idling where the wanted tasks together are more probable."""
+    probs = scores.softmax(-1)
+    wanted_prob = torch.where(is_wanted, probs[..., :-1], 0.0).sum(-1, keepdim=True)
+    idle_score = scores[..., -1:].masked_fill(wanted_prob > probs[..., -1:], -math.inf)
+    return torch.cat([scores[..., :-1], idle_score], -1)
 
 
 def _check_range(action: Tensor, is_out_of_range: Tensor, num_values: int) -> None:

@@ -61,7 +61,7 @@ class MatchingHead(Head):
     each lowers a task's score by what the later agents want of it, which removes most of the advantage of coming first.
 
     `sample` and `log_prob` are exact. The entropy and KL are estimated along one matching, without bias in the value or
-    the gradient. `mode` is greedy: each agent takes its best choice in turn.
+    the gradient. `mode` is greedy, agent by agent.
 
     The mask is `(..., agents, tasks)`, or that flattened. Idling is always legal, so a row or column of zeros is
     padding. The mask may also be a dict with any of `legal`, those flags, and `forced`, which holds each agent's
