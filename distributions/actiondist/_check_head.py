@@ -46,6 +46,9 @@ def check_head(head: object, mask: Mask = None, *, is_legal: Judge | None = None
     Without `is_legal` it cannot know what a mask means, unless that is a flag for each probability of a categorical
     distribution. So it can miss a mask that is only partly obeyed.
 
+    It checks that a density is normalised only if the action is a single number, and only to within about 15%. For a
+    larger continuous action it can miss a constant factor or a Jacobian, so also check your head at size 1.
+
     Args:
         head: The head.
         mask: A mask that forbids something and leaves something legal: one row's, or a batch of them.

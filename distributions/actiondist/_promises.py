@@ -172,6 +172,8 @@ def _sampling(trial: Trial) -> None:
     _require(_are_close(actions_again, actions), "samples do not repeat under torch.manual_seed.")
     if not is_continuous(policy, actions):
         _frequencies(actions, log_probs)
+    elif sum(part.numel() for part in tensors_in(actions)) == _SAMPLES:  # an action is one number
+        _density(tensors_in(actions)[0].flatten(), log_probs)
 
     # For any kind of action and any nearby policy q, the mean of q(a) / p(a) over samples of p is 1.
     for _ in range(4):
@@ -189,6 +191,25 @@ def _frequencies(actions: Action, log_probs: Tensor) -> None:
     _require(
         (counts - expected).abs() <= _SIGMAS * (expected.sqrt() + 1),
         "an action is sampled more or less often than log_prob says.",
+    )
+
+
+def _density(actions: Tensor, log_probs: Tensor) -> None:
+    """Finds a density that is not normalised, as when a Jacobian is missing. Both arguments are `(_SAMPLES,)`.
+
+    The gap between neighbouring samples, times the density and their number, is exponential with a median of log 2.
+    """
+    sorted_actions, order = actions.detach().double().sort()
+    gaps = sorted_actions.diff()
+    if (gaps == 0).double().mean() > 0.01:  # it has a point mass, as a forced action does, and that has no density
+        return
+    log_densities = log_probs.detach()[order]
+    masses = gaps * ((log_densities[1:] + log_densities[:-1]) / 2).exp()
+    median = (_SAMPLES * masses).median()
+    standard_error = 1 / math.sqrt(_SAMPLES)
+    _require(
+        (median - math.log(2)).abs() <= _SIGMAS * standard_error,
+        "log_prob is not the density of the samples. If they are scaled or squashed, subtract the log-Jacobian.",
     )
 
 

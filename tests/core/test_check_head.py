@@ -8,7 +8,15 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal, register_kl
 
-from actiondist import CategoricalHead, CompositeHead, GaussianHead, Head, MaskedCategorical, MultiCategorical
+from actiondist import (
+    BoundedHead,
+    CategoricalHead,
+    CompositeHead,
+    GaussianHead,
+    Head,
+    MaskedCategorical,
+    MultiCategorical,
+)
 from actiondist.testing import check_head
 from tests import heads
 from tests.core import oracle
@@ -27,6 +35,8 @@ def test_our_heads(name):
     ("head", "mask"),
     [
         (GaussianHead((2, 2), center=3.0), None),
+        (GaussianHead(1), None),
+        (BoundedHead([0.0], [5.0]), {"high": [0.01]}),
         (heads.Plain(4), MASK),
         (heads.Plain(4), torch.tensor([MASK] * 4)),
         (heads.Duck(), [1, 0, 1, 0, 1, 1, 0]),
@@ -103,6 +113,19 @@ class Clipped(Normal):
         return super().sample(shape).clamp_min(0)
 
 
+class DoubledDensity(Normal):
+    def log_prob(self, value):
+        return super().log_prob(value) + math.log(2)
+
+
+class NoJacobian(Normal):
+    def sample(self, shape=()):
+        return super().sample(shape).tanh()
+
+    def log_prob(self, value):
+        return super().log_prob(value.atanh())
+
+
 BROKEN = [
     ("contract", lambda: object()),
     ("contract", lambda: head_with(param_size=None)),
@@ -126,6 +149,8 @@ BROKEN = [
     ("sampling", lambda: distribution_with(sample=python_random)),
     ("sampling", lambda: distribution_with(log_prob=lambda self, a: Categorical.log_prob(self, a) + 0.1)),
     ("sampling", lambda: head_with(distribution=lambda self, logits: Independent(Clipped(logits.tanh(), 1.0), 1))),
+    ("sampling", lambda: head_with(distribution=lambda self, logits: DoubledDensity(logits[..., 0].tanh(), 1.0))),
+    ("sampling", lambda: head_with(distribution=lambda self, logits: NoJacobian(logits[..., 0].tanh(), 1.0))),
     ("mode", lambda: distribution_with(mode=property(lambda self: self.logits.argmin(-1)))),
     ("entropy", lambda: distribution_with(entropy=lambda self: Categorical.entropy(self) / math.log(2))),
     ("KL", wrong_kl),
