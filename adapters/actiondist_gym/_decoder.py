@@ -42,7 +42,7 @@ from actiondist_gym._rows import OnError, Rows, compute_rows, flatten_live, flat
 from actiondist_gym._spaces import is_continuous, leaves_of, map_leaves
 from actiondist_gym._spread_masks import gather, keys_of_mask
 from actiondist_gym._table import ActionTable
-from actiondist_gym._types import Env, Info, Observation
+from actiondist_gym._types import Info, Observation
 
 
 class Decoder(Stored, nn.Module):
@@ -291,7 +291,7 @@ class Decoder(Stored, nn.Module):
             "after it was taken."
         )
 
-    def check_environment(self, env: Env | None = None, info: Info | None = None) -> None:
+    def check_environment(self, env: object = None, info: Info | None = None) -> None:
         """Raises or warns if the observation has no mask, while an environment or its info seems to give one."""
         if self._wants_mask:
             report_unseen_mask(env, info, has_other=self.mask_fn is not None)

@@ -18,6 +18,7 @@ from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from actiondist.authoring import can_check
@@ -134,6 +135,15 @@ def _refuse_free_box(actions: Space[Any]) -> None:
         )
 
 
+def _warn_of_unseen_mask(decoder: Decoder, algorithm: BaseAlgorithm | None) -> None:
+    if algorithm is None:
+        return
+    try:
+        decoder.check_environment(algorithm.env)
+    except ValueError as error:  # only a warning, since programs that ignore such a mask must keep working
+        warnings.warn(str(error), stacklevel=4)
+
+
 class WithDecoder(BasePolicy):
     """Shows a policy's network only the features."""
 
@@ -156,6 +166,17 @@ class WithDecoder(BasePolicy):
                 "pass policy_for(mask_key=None).",
                 stacklevel=3,
             )
+        elif given.get("mask_fn") is None:
+            _warn_of_unseen_mask(decoder, building_algorithm(self))
+
+    def obs_to_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:
+        space = self.observation_space
+        if isinstance(observation, dict) and isinstance(space, spaces.Dict) and observation.keys() - space.keys():
+            raise ValueError(
+                f"The observation has the keys {list(observation)}, but the policy takes {list(space)}. Pass one from "
+                "the environment with its wrappers on. For PackActions, env.observation(obs) converts it."
+            )
+        return super().obs_to_tensor(observation)
 
     def make_features_extractor(self) -> Any:
         space = self.observation_space

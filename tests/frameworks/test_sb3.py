@@ -14,7 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch import nn
 
-from actiondist import AutoregressiveHead, Bias, JointHead, Ordinal
+from actiondist import AutoregressiveHead, Bias, CategoricalHead, JointHead, Ordinal
 from actiondist_gym import CheckMask, FlattenActions, Force, MaskInObservation
 from actiondist_sb3 import VecMaskInObservation, policy_for
 from tests import heads
@@ -176,6 +176,17 @@ def test_a_flattened_mask_is_told():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         model_for(Pairs({"mask": None}), mask_key=None)
+
+
+@pytest.mark.parametrize("options", [{"head": CategoricalHead(8, on_empty="uniform")}, {"transforms": [Ordinal()]}])
+def test_a_mask_outside_the_observation_is_told_whatever_the_options(options):
+    env = InvalidActionEnvDiscrete(dim=8, n_invalid_actions=5)
+    with pytest.warns(UserWarning, match=r"action_masks\(\).*MaskInObservation"):
+        model_for(env, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model_for(MaskInObservation(env), **options)
+        model_for(env, mask_key=None, **options)
 
 
 def test_a_vec_env_with_its_own_masks():

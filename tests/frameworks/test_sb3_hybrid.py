@@ -69,6 +69,16 @@ def test_every_kind_of_part_trains_at_the_defaults(algorithm):
     assert (after != before).any()
 
 
+def test_predicting_on_an_unpacked_observation_names_the_fix():
+    env = PackActions(Mixed())
+    model = PPO(policy_for(), env)
+    obs, _ = env.unwrapped.reset(seed=0)
+    with pytest.raises(ValueError, match=r"env\.observation\(obs\)"):
+        model.predict(obs)
+    packed_action, _ = model.predict(env.observation(obs))
+    assert env.action(packed_action) in env.unwrapped.action_space
+
+
 @pytest.mark.filterwarnings("error:The policy finds no mask")
 def test_a_tuple_of_two_choices_and_a_box():
     class Hybrid(More):
