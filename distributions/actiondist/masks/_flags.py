@@ -49,7 +49,8 @@ def as_flags(mask: Mask, device: torch.device | None = None, check: bool = True,
         raise ValueError(
             f"The {name} may hold only 0 and 1, but it holds {stray}. The usual "
             "cause is an observation filter or normalisation that also changed the mask: exclude the mask "
-            "from it. For a list of legal indices, use LegalIndices or mask_from_indices()."
+            "from it. For a list of legal indices, use LegalIndices or mask_from_indices(). For limits, pass a dict "
+            "such as {'high': caps}."
         )
     return flags
 

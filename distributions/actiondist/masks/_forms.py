@@ -334,7 +334,8 @@ def form_for_grid(nvec: Sizes, grid: Shape, bits: Bits | None, declared: Declare
         raise ValueError(
             f"A mask of shape {declared} does not fit the axes {brief(nvec)}. It must be {(sum(nvec),)} for a mask per "
             f"axis, or {brief(nvec)} or that flattened for a mask over tuples. For a mask over only some of the axes, "
-            "pass an AutoregressiveHead, and name the earlier of those axes in its `given`."
+            "pass an AutoregressiveHead, and name the earlier of those axes in its `given`. For a mask over agents and "
+            "tasks, pass a MatchingHead."
         )
     return per_axis
 
