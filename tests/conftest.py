@@ -1,4 +1,5 @@
 import atexit
+import collections
 import gc
 import inspect
 import os
@@ -66,4 +67,20 @@ def build(local_ray):
 
     yield build
     for algorithm in built:
+        learner = getattr(getattr(algorithm, "learner_group", None), "_learner", None)
         algorithm.stop()
+        end_learner_thread(learner)
+
+
+def end_learner_thread(learner):
+    """On Ray 2.48, that of APPO and IMPALA goes on polling its queue, and slows every later test."""
+    import ray
+    from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+    thread = getattr(learner, "_learner_thread", None)
+    if thread is None or not ray.__version__.startswith("2.48"):
+        return
+    thread.stopped = True
+    queue = thread._in_queue  # it looks at `stopped` only once it has a batch
+    put = queue.append if isinstance(queue, collections.deque) else queue.add
+    put(MultiAgentBatch({}, 0))

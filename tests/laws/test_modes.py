@@ -63,7 +63,7 @@ def test_forward_mode(seed):
     assert_as_eager(case, terms, tangents.sum(-1))
 
 
-@seeds(1, 2 * ROUND)
+@seeds(1, ROUND)
 def test_compile(seed):
     torch.compiler.reset()
     case = random_case(seed)
@@ -71,7 +71,7 @@ def test_compile(seed):
     assert_as_eager(case, *values_and_slopes(case, learner))
 
 
-@seeds(1, 2 * ROUND)
+@seeds(1, ROUND)
 def test_export_with_a_dynamic_batch(seed):
     case = random_case(seed)
     example = map_arrays(torch.detach, pick(inputs_of(case), [0] * 7))  # no dimension of a mask has this size

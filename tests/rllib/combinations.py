@@ -75,7 +75,7 @@ def can_be_written(case):
 
 def refusals_of(case):
     """A pattern for each error that the case may be refused with. There are none if it must work."""
-    has_dict = case.mask == "observation" or (case.mask == "mask_fn" and "filter" in case.connectors)
+    has_dict = case.mask == "observation" or "filter" in case.connectors or "actions" in case.connectors
     is_refused_with = {
         "Put FrameStacking last": case.first == "frames" and case.second in ("filter", "actions", "own"),
         "SAC cannot run an LSTM": case.algorithm == "SAC" and case.lstm,
@@ -164,7 +164,7 @@ def stock_config(case, connectors=None, **env_config):
     config.env_runners(num_env_runners=int(case.remote)).debugging(seed=0)
     config.reporting(min_time_s_per_iteration=0)
     if name == "PPO":
-        config.training(num_epochs=1)
+        config.training(num_epochs=1, train_batch_size=1000)
     if case.replays:
         config.training(num_steps_sampled_before_learning_starts=100).reporting(min_sample_timesteps_per_iteration=120)
     if case.replays and (case.agents or case.lstm):  # for which RLlib needs another buffer than its default

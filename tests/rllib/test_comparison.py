@@ -276,7 +276,7 @@ def test_with_no_mask_the_network_gets_its_stock_input(build, case):
     torch.testing.assert_close(ours, theirs, check_dtype=False)
 
 
-@pytest.mark.filterwarnings("error:.*comes after FrameStacking")
+@pytest.mark.filterwarnings("error:.*comes after FrameStacking", "error:.*cannot replay")
 @pytest.mark.parametrize("case", slow_except(REFUSED), ids=name_of)
 def test_what_cannot_work_is_refused(build, case, caplog):
     """If a remote env runner cannot be built, RLlib logs its error, and then raises one of its own."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -36,6 +37,13 @@ class QModule(LaggingDecoder):
             raise ValueError(
                 "This version of Ray cannot replay Dict or Tuple observations. Upgrade to Ray 2.61, or put the mask "
                 "in a Box observation and read it with mask_fn."
+            )
+        if not REPLAYS_NESTED_OBSERVATIONS and self._actiondist.is_split:
+            warnings.warn(  # not an error, because it works if no episode is split between two batches
+                "With MeanStdFilter, configure() stores a dict of the raw and the normalised observation. This version "
+                "of Ray cannot replay that, and fails on an episode of several rollout fragments. Upgrade to Ray 2.61, "
+                "or normalise with gymnasium.wrappers.NormalizeObservation.",
+                stacklevel=2,
             )
         return decoder.table.size
 
