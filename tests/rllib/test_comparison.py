@@ -9,6 +9,7 @@ import re
 import numpy as np
 import onnxruntime
 import pytest
+import ray
 import torch
 import tree
 from ray.rllib.algorithms.impala import IMPALAConfig
@@ -90,6 +91,12 @@ def hold_filters_still(runner):
         return
     for policy in runner.policy_map.values():
         policy.agent_connectors.in_eval()
+
+
+def skip_if_rllib_cannot_play(case):
+    """For several agents, `sample(num_episodes=...)` of Ray 2.48 runs the connectors twice on the last observation."""
+    if case.agents and "actions" in case.connectors and ray.__version__.startswith("2.48"):
+        pytest.skip("PrevActionsPrevRewards then fails, also in stock RLlib")
 
 
 def play_greedily(runner):
@@ -197,6 +204,7 @@ def test_all_agree(build, case, tmp_path):
     else:
         torch.testing.assert_close(*first_loss[0], atol=1e-4, rtol=0)
 
+    skip_if_rllib_cannot_play(case)
     checkpoint = save_what_the_sampler_has(algorithm, tmp_path / "checkpoint")
     (tmp_path / "steps.pkl").unlink(missing_ok=True)
     _, scores, chosen = on_sampler(algorithm, play_greedily)
@@ -257,6 +265,7 @@ def inputs_under(algorithm):
 
 @pytest.mark.parametrize("case", slow_except(UNMASKED_SAMPLE + UNMASKED, *UNMASKED_SAMPLE), ids=name_of)
 def test_with_no_mask_the_network_gets_its_stock_input(build, case):
+    skip_if_rllib_cannot_play(case)
     connectors = case.connectors
     if connectors == ["filter", "frames"]:  # which stock RLlib runs only for one agent
         case = case._replace(agents=False)
