@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import ray
 import torch
 import tree
 from ray.rllib.algorithms import appo, bc, dqn, impala, marwil, ppo, sac
@@ -10,6 +11,7 @@ from actiondist_rllib import Force
 from actiondist_rllib._compat import HAS_DISCRETE_SAC, REPLAYS_NESTED_OBSERVATIONS
 from tests.envs import FORCED, Pairs, in_danger
 
+IS_RAY_2_48 = ray.__version__.startswith("2.48.")
 FORCE = Force(FORCED, in_danger)
 needs_sac = pytest.mark.skipif(not HAS_DISCRETE_SAC, reason="this Ray has no discrete SAC")
 SAC = pytest.param("SAC", marks=needs_sac)

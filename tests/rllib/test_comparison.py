@@ -9,7 +9,6 @@ import re
 import numpy as np
 import onnxruntime
 import pytest
-import ray
 import torch
 import tree
 from ray.rllib.algorithms.impala import IMPALAConfig
@@ -21,7 +20,7 @@ from tests.all_pairs import name_of
 from tests.market import ITEMS, LENGTH, assert_metrics_count, assert_rows_among, read_log, whole_episodes
 from tests.marks import slow_except
 from tests.rllib.combinations import CASES, Case, our_config, refusals_of, stock_config
-from tests.rllib.helpers import learner_of
+from tests.rllib.helpers import IS_RAY_2_48, learner_of
 
 WORKING = [case for case in CASES if not refusals_of(case)]
 REFUSED = [case for case in CASES if refusals_of(case)]
@@ -95,7 +94,7 @@ def hold_filters_still(runner):
 
 def skip_if_rllib_cannot_play(case):
     """For several agents, `sample(num_episodes=...)` of Ray 2.48 runs the connectors twice on the last observation."""
-    if case.agents and "actions" in case.connectors and ray.__version__.startswith("2.48"):
+    if case.agents and "actions" in case.connectors and IS_RAY_2_48:
         pytest.skip("PrevActionsPrevRewards then fails, also in stock RLlib")
 
 

@@ -19,7 +19,7 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 from actiondist_gym import MaskInObservation
 from actiondist_rllib import configure, load_policy
 from tests.market import ITEMS, Market, affordable_items, read_log, whole_episodes
-from tests.rllib.helpers import quick, updates
+from tests.rllib.helpers import IS_RAY_2_48, quick, updates
 from tests.rllib.test_exactness import first_batch
 
 MASKED = {"dtype": "float32", "actions": "item", "mask": "observation"}
@@ -238,6 +238,7 @@ def test_connectors_with_a_state_need_a_class_each(build, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(IS_RAY_2_48, reason="this Ray cannot save an algorithm without a local env runner")
 def test_the_filters_of_two_runs_in_one_folder_are_refused(build, tmp_path):
     for runners in (0, 1):
         # Without a local env runner, RLlib saves the connectors in another place.
