@@ -148,19 +148,28 @@ class FeatureFilter(AgentFilters):
     def __call__(self, *, batch: Batch, episodes: Any = (), **kwargs: Any) -> Batch:
         for episode in self.single_agent_episode_iterator(episodes):
             obs = episode.get_observations(-1)
-            if isinstance(obs, dict) and FEATURES in obs:
-                continue
             agent = episode.agent_id
             if agent not in self._readers:
                 raise ValueError("With several agents, pass multi_agent=True to MeanStdFilter.")
-            obs = copy_of(obs, self._readers[agent].observation_space)
-            split = self.split(agent, obs, functools.partial(self._normalize, agent))
+            reader = self._readers[agent]
+
+            update = setting(self, "update_stats")
+            if isinstance(obs, dict) and FEATURES in obs:  # Ray 2.48 can pass a final observation twice
+                was_flattened = isinstance(obs[FEATURES], np.ndarray) and not isinstance(reader.space, spaces.Box)
+                if not was_flattened:
+                    continue
+                # The connectors after this one need the features by their keys again.
+                obs = obs[RAW]
+                update = False
+
+            obs = copy_of(obs, reader.observation_space)
+            split = self.split(agent, obs, functools.partial(self._normalize, agent, update))
             set_latest(episode, tree.map_structure(np.asarray, split), self.observation_space)
         return batch
 
-    def _normalize(self, agent: Hashable, features: Tensor) -> Tensor:
+    def _normalize(self, agent: Hashable, update: bool, features: Tensor) -> Tensor:
         running = self.running(agent)
-        return torch.from_numpy(running(features.numpy(), update=setting(self, "update_stats")))
+        return torch.from_numpy(running(features.numpy(), update=update))
 
 
 @permanent
