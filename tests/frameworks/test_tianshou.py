@@ -8,7 +8,6 @@ from actiondist_gym import PackActions
 from tests.envs import Pairs
 from tests.hybrid import HEADS, Moves
 from tests.tasks import RULES, Echo, Picks
-from tests.test_docs import BLOCKS
 
 data = pytest.importorskip("tianshou.data", reason="the tox environment `ecosystem` has it")
 
@@ -23,6 +22,8 @@ class Centred(Moves):
 
 @pytest.fixture(scope="module")
 def recipe():
+    from tests.test_docs import BLOCKS  # only now, since it needs packages that not every environment has
+
     names = {}
     exec(BLOCKS["docs/tianshou.md"][0], names)
     return names
