@@ -74,11 +74,12 @@ def build(local_ray):
 
 def end_learner_thread(learner):
     """On Ray 2.48, that of APPO and IMPALA goes on polling its queue, and slows every later test."""
-    import ray
     from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+    from tests.rllib.helpers import IS_RAY_2_48
+
     thread = getattr(learner, "_learner_thread", None)
-    if thread is None or not ray.__version__.startswith("2.48"):
+    if thread is None or not IS_RAY_2_48:
         return
     thread.stopped = True
     queue = thread._in_queue  # it looks at `stopped` only once it has a batch

@@ -165,7 +165,7 @@ class DiscreteDistribution(ActionDistribution):
         return self._with_logits(self._softmax.map_logits(lambda logp: _steering.top_k(logp, k)))
 
     def top_p(self: _Self, p: float) -> _Self:
-        """The policy over the fewest legal actions whose probabilities add up to `p`, on each independent axis."""
+        """The policy over the fewest legal actions whose probabilities add up to at least `p`, per independent axis."""
         return self._with_logits(self._softmax.map_logits(lambda logp: _steering.top_p(logp, p)))
 
     def epsilon_greedy(self: _Self, epsilon: float | Tensor) -> _Self:
