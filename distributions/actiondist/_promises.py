@@ -30,6 +30,7 @@ _SAMPLES = 4000
 _SIGMAS = 6.0  # a sound head fails one comparison in hundreds of millions
 _LARGE_SCALE = 30.0  # of scores, so that a fill value or a clamp shows
 _FEW_SAMPLES = 400  # where each needs scores or a call of its own
+_DENSITY_TRIALS = 8  # a missing Jacobian can be close to 1 at some scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,13 +174,27 @@ def _sampling(trial: Trial) -> None:
     if not is_continuous(policy, actions):
         _frequencies(actions, log_probs)
     elif sum(part.numel() for part in tensors_in(actions)) == _SAMPLES:  # an action is one number
-        _density(tensors_in(actions)[0].flatten(), log_probs)
+        for _ in range(_DENSITY_TRIALS):
+            _density(trial)
 
     # For any kind of action and any nearby policy q, the mean of q(a) / p(a) over samples of p is 1.
     for _ in range(4):
-        nearby = trial.policy(params + trial.params() * 0.1 / math.sqrt(len(params)))
-        ratios = (nearby.log_prob(actions) - log_probs).exp()
+        ratios = _ratios_to_nearby_policy(trial, params, actions, log_probs)
         _require(_has_mean(ratios, 1.0), "samples do not follow log_prob.")
+
+
+def _ratios_to_nearby_policy(trial: Trial, params: Tensor, actions: Action, log_probs: Tensor) -> Tensor:
+    """q(a) / p(a) for the samples of p, where q has slightly different scores. Shaped `(_SAMPLES,)`.
+
+    The samples show the mean of these ratios only if q overlaps p, so a narrow density needs a shorter step.
+    """
+    direction = trial.params() / math.sqrt(len(params))
+    for step in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6):
+        nearby = trial.policy(params + step * direction)
+        log_ratios = nearby.log_prob(actions) - log_probs
+        if log_ratios.abs().median() < 0.5:
+            break
+    return log_ratios.exp()
 
 
 def _frequencies(actions: Action, log_probs: Tensor) -> None:
@@ -194,12 +209,14 @@ def _frequencies(actions: Action, log_probs: Tensor) -> None:
     )
 
 
-def _density(actions: Tensor, log_probs: Tensor) -> None:
-    """Finds a density that is not normalised, as when a Jacobian is missing. Both arguments are `(_SAMPLES,)`.
+def _density(trial: Trial) -> None:
+    """Finds a density of one number that is not normalised, as when a Jacobian is missing.
 
     The gap between neighbouring samples, times the density and their number, is exponential with a median of log 2.
     """
-    sorted_actions, order = actions.detach().double().sort()
+    _, actions, log_probs = trial.draws(trial.params())
+    numbers = tensors_in(actions)[0].flatten()
+    sorted_actions, order = numbers.detach().double().sort()
     gaps = sorted_actions.diff()
     if (gaps == 0).double().mean() > 0.01:  # it has a point mass, as a forced action does, and that has no density
         return

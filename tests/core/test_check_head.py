@@ -126,6 +126,16 @@ class NoJacobian(Normal):
         return super().log_prob(value.atanh())
 
 
+class DoubledAtPositiveMeans(Normal):
+    def log_prob(self, value):
+        return super().log_prob(value) + (self.loc > 0) * math.log(2)
+
+
+class NarrowAndShifted(Normal):
+    def sample(self, shape=()):
+        return super().sample(shape) + self.scale
+
+
 BROKEN = [
     ("contract", lambda: object()),
     ("contract", lambda: head_with(param_size=None)),
@@ -151,6 +161,7 @@ BROKEN = [
     ("sampling", lambda: head_with(distribution=lambda self, logits: Independent(Clipped(logits.tanh(), 1.0), 1))),
     ("sampling", lambda: head_with(distribution=lambda self, logits: DoubledDensity(logits[..., 0].tanh(), 1.0))),
     ("sampling", lambda: head_with(distribution=lambda self, logits: NoJacobian(logits[..., 0].tanh(), 1.0))),
+    ("sampling", lambda: head_with(distribution=lambda self, x: Independent(NarrowAndShifted(x.tanh(), 0.001), 1))),
     ("mode", lambda: distribution_with(mode=property(lambda self: self.logits.argmin(-1)))),
     ("entropy", lambda: distribution_with(entropy=lambda self: Categorical.entropy(self) / math.log(2))),
     ("KL", wrong_kl),
@@ -172,6 +183,19 @@ BROKEN = [
 def test_broken_heads(promise, make):
     with pytest.raises(AssertionError, match=f"breaks the promise '{promise}'"):
         check_head(make(), MASK)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_density_that_is_wrong_at_only_some_scores(sign):
+    head = head_with(distribution=lambda self, logits: DoubledAtPositiveMeans(sign * logits[..., 0], 1.0))
+    with pytest.raises(AssertionError, match="log-Jacobian"):
+        check_head(head)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e-4])
+def test_a_narrow_density_passes(scale):
+    check_head(head_with(distribution=lambda self, logits: Normal(logits[..., 0], scale)))
+    check_head(head_with(distribution=lambda self, logits: Independent(Normal(logits, scale), 1)))
 
 
 def test_each_promise_in_the_docstring_has_a_broken_head():
