@@ -135,20 +135,12 @@ def _refuse_free_box(actions: Space[Any]) -> None:
         )
 
 
-def _warn_of_unseen_mask(decoder: Decoder, algorithm: BaseAlgorithm | None) -> None:
-    if algorithm is None:
-        return
-    try:
-        decoder.check_environment(algorithm.env)
-    except ValueError as error:  # only a warning, since programs that ignore such a mask must keep working
-        warnings.warn(str(error), stacklevel=4)
-
-
 class WithDecoder(BasePolicy):
     """Shows a policy's network only the features."""
 
     default_options: tuple[Any, ...] = (None, (), Decoder.KEY_IF_PRESENT)
     decoder: Decoder
+    _checked_env_id: int | None = None  # not the environment itself, which would be pickled with the policy
 
     def _set_up_decoder(self, observations: Space[Any], actions: Space[Any], options: Any, q_values: bool) -> None:
         self._options = cloudpickle.loads(options) if isinstance(options, bytes) else options or self.default_options
@@ -166,8 +158,18 @@ class WithDecoder(BasePolicy):
                 "pass policy_for(mask_key=None).",
                 stacklevel=3,
             )
-        elif given.get("mask_fn") is None:
-            _warn_of_unseen_mask(decoder, building_algorithm(self))
+        else:
+            self._warn_of_unseen_mask(building_algorithm(self))
+
+    def _warn_of_unseen_mask(self, algorithm: BaseAlgorithm | None) -> None:
+        """Looks at each of the algorithm's environments once. `set_env` can bring a new one at any time."""
+        if algorithm is None or self.decoder.mask_fn is not None or id(algorithm.env) == self._checked_env_id:
+            return
+        self._checked_env_id = id(algorithm.env)
+        try:
+            self.decoder.check_environment(algorithm.env)
+        except ValueError as error:  # only a warning, since programs that ignore such a mask must keep working
+            warnings.warn(str(error), stacklevel=4)
 
     def obs_to_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:
         space = self.observation_space
@@ -260,7 +262,9 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
 
     def _start_rollout(self, obs: Observation) -> None:
         refuse_callers_callbacks(self)
-        refuse_normalized_mask(running_algorithm(self), self.decoder)
+        algorithm = running_algorithm(self)
+        refuse_normalized_mask(algorithm, self.decoder)
+        self._warn_of_unseen_mask(algorithm)
         _warn_of_rounding(obs, self.observation_space)
         self._is_in_rollout = True
 

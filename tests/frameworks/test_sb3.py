@@ -16,7 +16,7 @@ from torch import nn
 
 from actiondist import AutoregressiveHead, Bias, CategoricalHead, JointHead, Ordinal
 from actiondist_gym import CheckMask, FlattenActions, Force, MaskInObservation
-from actiondist_sb3 import VecMaskInObservation, policy_for
+from actiondist_sb3 import MaskedDQN, VecMaskInObservation, policy_for
 from tests import heads
 from tests.envs import FORCED, More, Pairs, Scripted, in_danger
 from tests.marks import slow_except
@@ -187,6 +187,19 @@ def test_a_mask_outside_the_observation_is_told_whatever_the_options(options):
         warnings.simplefilter("error", UserWarning)
         model_for(MaskInObservation(env), **options)
         model_for(env, mask_key=None, **options)
+
+
+@pytest.mark.parametrize("algorithm", [A2C, MaskedDQN])
+def test_a_mask_that_comes_with_set_env_is_told_once(algorithm):
+    class WithMasks(gym.Wrapper):
+        def action_masks(self):
+            return np.array([True, False])
+
+    model = model_for(gym.make("CartPole-v1"), algorithm, head=CategoricalHead(2))
+    model.set_env(WithMasks(gym.make("CartPole-v1")))
+    with pytest.warns(UserWarning, match=r"action_masks\(\)") as caught:
+        model.learn(16).learn(16)
+    assert len(caught) == 1
 
 
 def test_a_vec_env_with_its_own_masks():
