@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 
+from actiondist import CategoricalHead, CompositeHead, LinearCategoricalHead
 from tests.laws.cases import ROUND, act, error_of, every_other_seed, fallible_case, in_turn, observe, random_case, seeds
 from tests.laws.checks import assert_close
 from tests.laws.deployment import act_and_measure, make_decoder, observation
@@ -22,6 +23,9 @@ def build_forwarded(case, seed, *, for_errors=False):
     # Nor does anything say that a matching is idle under a mask of zeros, where all its agents could idle.
     if forwarder is ReleasedForwarder and any(kind.name == "matching" for kind in case.kinds):
         forwarder = Forwarder
+    # Nor that a head of features becomes uniform: no features make a row empty, so trying it cannot show that.
+    if forwarder is ReleasedForwarder and any(kind.name == "uniform_linear" for kind in case.kinds):
+        forwarder = Forwarder
     return forwarder(build(case.model, forwarder))
 
 
@@ -36,6 +40,13 @@ def test_values(seed):
     seen = observe(case, build_forwarded(case, seed))
     assert_close(seen["log_prob"], case.expected("log_prob"))
     assert_close(seen, observe(case, build(case.model)))
+
+
+def test_a_head_of_features_becomes_uniform_also_without_its_spec():
+    linear = LinearCategoricalHead(torch.nn.Linear(2, 3), on_empty="uniform")
+    head = CompositeHead({"a": ReleasedForwarder(linear), "b": CategoricalHead(2)})
+    policy = head(torch.randn(4), {"a": [0, 0, 0]})
+    assert_close(policy.parts["a"].probs, torch.full((3,), 1 / 3), 1e-6)
 
 
 @every_other_seed(0)
