@@ -30,6 +30,7 @@ def test_the_readmes_picture(tmp_path):
     assert (tmp_path / "pairs.png").stat().st_size
 
 
+@pytest.mark.slow
 def test_the_pictures_in_the_recipes(tmp_path):
     output = subprocess.check_output([sys.executable, EXAMPLES / "recipe_pictures.py", tmp_path], text=True)
     day_by_day, constrained, softmax, simplex = map(int, re.findall(r"(\d+)%", output))

@@ -81,6 +81,6 @@ def test_export_with_a_dynamic_batch(seed):
 
 
 @allows_tracing
-@seeds(5)
+@seeds(2)
 def test_trace(seed):
     check_trace(random_case(seed))

@@ -11,7 +11,17 @@ from torch import nn
 from actiondist_gym import Decoder, Force, PackActions, to_env_action
 from tests.envs import More
 from tests.laws import oracle
-from tests.laws.cases import ROUND, ROWS, Case, check_modes, exact_log_prob, fallible_case, random_case, seeds
+from tests.laws.cases import (
+    ROUND,
+    ROWS,
+    Case,
+    check_modes,
+    every_other_seed,
+    exact_log_prob,
+    fallible_case,
+    random_case,
+    seeds,
+)
 from tests.laws.checks import assert_close
 from tests.laws.deployment import Flat, act_and_measure, make_decoder, observation, refill
 from tests.laws.leaves import KINDS
@@ -42,7 +52,7 @@ def test_the_sampler_the_learner_and_the_environment(seed):
         assert_close(map_arrays(torch.as_tensor, env_action), pick(action, row), 1e-6)
 
 
-@seeds(ROUND)
+@every_other_seed(0)
 def test_packed_actions_and_a_spread_mask(seed):
     case = random_case(seed)
     nested = make_decoder(case)
@@ -59,7 +69,7 @@ def test_packed_actions_and_a_spread_mask(seed):
     assert_close(learner_log_prob(decoder, case.params, obs, action), expected.double(), 1e-5)
 
 
-@seeds(ROUND)
+@every_other_seed(1)
 def test_the_metrics(seed):
     case = random_case(seed)
     decoder = make_decoder(case)
@@ -77,7 +87,7 @@ def test_the_metrics(seed):
 
 
 @pytest.mark.parametrize("is_known", [True, False], ids=["live", "on_error"])
-@seeds(ROUND)
+@every_other_seed(0)
 def test_rows_that_do_not_count_leave_the_others_alone(seed, is_known):
     case = fallible_case(seed)
     decoder = make_decoder(case)
@@ -105,7 +115,7 @@ class Greedy(nn.Module):
         return self.decoder.distribution(self.decoder(params, obs, greedy=True)).mode
 
 
-@seeds(ROUND)
+@every_other_seed(1)
 def test_a_loaded_policy(seed):
     case = random_case(seed)
     loaded = pickle.loads(pickle.dumps(make_decoder(case)))

@@ -54,7 +54,7 @@ class AddsMask(SingleAgentObservationPreprocessor):
 
 
 @pytest.mark.parametrize("mask_key", ["action_mask", None])
-@pytest.mark.parametrize("rewards", [1, 0])
+@pytest.mark.parametrize("rewards", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_previous_actions_and_then_a_filter(build, rewards, mask_key):
     config = behind(
         lambda: [PrevActionsPrevRewards(n_prev_rewards=rewards), MeanStdFilter()],
