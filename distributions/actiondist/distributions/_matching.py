@@ -71,14 +71,14 @@ class Matching(ActionDistribution):
         """A greedy matching, which need not be the most probable one. Each agent in turn takes its best choice.
 
         Tasks that are alike split an agent's probability, so idling can beat each of them although the agent nearly
-        always works. An agent therefore idles only if that also beats all the wanted tasks together. A task is wanted
-        if some agent prefers it to idling.
+        always works. An agent therefore idles only if that also beats all the attractive tasks together. A task is
+        attractive if some agent prefers it to idling.
         """
         if self._scores.shape[-1] == self.tasks:  # nobody may idle
             return self._take_turns()
         scores = self._scores.detach()
-        is_wanted = (scores[..., :-1] > scores[..., -1:]).any(-2)
-        return self._take_turns(is_wanted=is_wanted)
+        is_attractive = (scores[..., :-1] > scores[..., -1:]).any(-2)
+        return self._take_turns(is_attractive=is_attractive)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """The greedy matching after Gumbel noise is added to the scores."""
@@ -110,12 +110,12 @@ class Matching(ActionDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> Matching:
         return Matching(self.logits.expand(*batch_shape, -1), self.agents, self.tasks, self.path, self._validate)
 
-    def _take_turns(self, noise: Tensor | None = None, is_wanted: Tensor | None = None) -> Tensor:
+    def _take_turns(self, noise: Tensor | None = None, is_attractive: Tensor | None = None) -> Tensor:
         """Each agent takes the best of what is left.
 
         Args:
             noise: Added to the scores, `(..., agents, values)`.
-            is_wanted: The tasks that idling must beat together, `(..., tasks)`.
+            is_attractive: The tasks that idling must beat together, `(..., tasks)`.
         """
         all_scores = self._scores.detach().expand(*self.batch_shape, -1, -1)
         values = torch.arange(all_scores.shape[-1], device=all_scores.device)
@@ -126,8 +126,8 @@ class Matching(ActionDistribution):
             scores = torch.where(is_taken, -math.inf, own_scores)
             if noise is not None:  # large scores would round it away
                 scores = scores - scores.amax(-1, keepdim=True) + noise[..., agent, :]
-            if is_wanted is not None:
-                scores = _ban_idling_if_outweighed(scores, is_wanted)
+            if is_attractive is not None:
+                scores = _ban_idling_if_outweighed(scores, is_attractive)
             choice = scores.argmax(-1, keepdim=True)
             is_taken = is_taken | (tasks == choice)
             choices.append(choice)
@@ -185,11 +185,11 @@ class _Turns:
         self.log_probs = self.choices.log_prob(self.action)
 
 
-def _ban_idling_if_outweighed(scores: Tensor, is_wanted: Tensor) -> Tensor:
-    """One agent's scores `(..., tasks + 1)`, with -inf for idling where the wanted tasks together are more probable."""
+def _ban_idling_if_outweighed(scores: Tensor, is_attractive: Tensor) -> Tensor:
+    """One agent's scores `(..., tasks + 1)`, with -inf for idling where the attractive tasks together outweigh it."""
     probs = scores.softmax(-1)
-    wanted_prob = torch.where(is_wanted, probs[..., :-1], 0.0).sum(-1, keepdim=True)
-    idle_score = scores[..., -1:].masked_fill(wanted_prob > probs[..., -1:], -math.inf)
+    attractive_prob = torch.where(is_attractive, probs[..., :-1], 0.0).sum(-1, keepdim=True)
+    idle_score = scores[..., -1:].masked_fill(attractive_prob > probs[..., -1:], -math.inf)
     return torch.cat([scores[..., :-1], idle_score], -1)
 
 
