@@ -21,10 +21,8 @@ def build_forwarded(case, seed, *, for_errors=False):
     if forwarder is ReleasedForwarder and has_unchecked_part and (for_errors or case.flag_dtype != torch.bool):
         forwarder = Forwarder
     # Nor does anything say that a matching is idle under a mask of zeros, where all its agents could idle.
-    if forwarder is ReleasedForwarder and any(kind.name == "matching" for kind in case.kinds):
-        forwarder = Forwarder
     # Nor that a head of features becomes uniform: no features make a row empty, so trying it cannot show that.
-    if forwarder is ReleasedForwarder and any(kind.name == "uniform_linear" for kind in case.kinds):
+    if forwarder is ReleasedForwarder and any(kind.name in ("matching", "uniform_linear") for kind in case.kinds):
         forwarder = Forwarder
     return forwarder(build(case.model, forwarder))
 
