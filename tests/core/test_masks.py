@@ -98,3 +98,9 @@ def test_a_list_of_rows_is_never_taken_for_a_list_of_axes():
         MultiCategorical(torch.zeros(2, 6), (3, 3), rows)
     assert MultiCategorical(torch.zeros(2, 6), (3, 3), list(map(tuple, rows))).mode.tolist() == [[0, 1], [2, 0]]
     assert MultiCategorical(torch.zeros(2, 6), (3, 3), tuple(rows)).mode.tolist() == [[0, 2], [1, 0]]
+
+
+@pytest.mark.parametrize("n", [0, 2.5])
+def test_a_bad_number_of_actions_is_named_as_it_was_given(n):
+    with pytest.raises(ValueError, match=f"n must be a positive integer, not {n}"):
+        mask_from_indices([0], n)

@@ -70,6 +70,8 @@ def test_learned_transforms_train_and_are_saved():
         (lambda: MultiCategoricalHead((3, 0)), "positive integers"),
         (lambda: CategoricalHead(0), "n must be a positive integer, not 0"),
         (lambda: CategoricalHead(2.5), "n must be a positive integer, not 2.5"),
+        (lambda: UnimodalHead(0), "nvec must be a positive integer, not 0"),
+        (lambda: UnimodalHead(2.5), "nvec must be a positive integer, not 2.5"),
     ],
 )
 def test_bad_arguments(build, message):

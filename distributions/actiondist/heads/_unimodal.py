@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from actiondist._tensors import as_sizes, constant
-from actiondist._types import OnEmpty
+from actiondist._tensors import as_size, as_sizes, constant
+from actiondist._types import OnEmpty, Sizes
 from actiondist.distributions._layout import slots
 from actiondist.heads._categorical import IndependentHead
 from actiondist.heads._transforms import Ordinal
@@ -40,8 +40,11 @@ class UnimodalHead(IndependentHead):
     def __init__(
         self, nvec: int | Sequence[int], *, on_empty: OnEmpty = "raise", validate_args: bool | None = None
     ) -> None:
-        scalar = isinstance(nvec, numbers.Integral)
-        sizes = as_sizes([nvec] if scalar else nvec)
+        scalar = isinstance(nvec, numbers.Real)
+        if scalar:
+            sizes: Sizes = (as_size(cast(int, nvec), "nvec"),)
+        else:
+            sizes = as_sizes(nvec)
         super().__init__(sizes, scalar, 2 * len(sizes), [Ordinal()], on_empty, validate_args)
 
     def _arguments(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actiondist._tensors import as_sizes, as_tensor
+from actiondist._tensors import as_size, as_sizes, as_tensor
 from actiondist._types import Sizes
 from actiondist.masks._flags import shape_of
 
@@ -36,7 +36,7 @@ def mask_from_indices(indices: Indices, n: int | Sequence[int]) -> Tensor:
         sizes = as_sizes(n, "n")
         action_dims = 1  # an action is a tuple
     else:
-        sizes = as_sizes([n], "n")
+        sizes = (as_size(cast(int, n), "n"),)
         action_dims = 0
     items = _as_sequence(indices)
     if not shape_of(items):
