@@ -285,6 +285,34 @@ def test_a_step_that_returns_false_for_illegal_is_reported():
         ConstrainedHead([2] * 3, [Automaton(lambda total, axis, value: total + value <= 1 and total + value)])
 
 
+@pytest.mark.parametrize("false", [False, np.False_])
+@pytest.mark.parametrize("accept", [None, lambda run: run < 2])
+def test_false_for_illegal_is_reported_when_other_things_are_forbidden(false, accept):
+    def step(run, axis, value):
+        if (axis, value) == (0, 1):
+            return None
+        if value == 0:
+            return 0
+        return false if run == 2 else run + 1
+
+    with pytest.warns(UserWarning, match="return None for a value that is illegal"):
+        ConstrainedHead([2] * 5, [Automaton(step, accept=accept)])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("rule", "count"),
+    [
+        (Automaton(lambda seen, axis, value: seen or value == 1, accept=bool), 7),
+        (Automaton(lambda seen, axis, value: True if value == 1 else seen, starts=[False], accept=bool), 7),
+        (Automaton(lambda last, axis, value: None if last and value else value == 1), 5),
+        (Automaton(lambda state, axis, value: None if axis == value else False), 2),
+    ],
+)
+def test_a_state_may_be_a_flag(rule, count):
+    assert ConstrainedHead([2] * 3, [rule])(torch.zeros(6)).log_count().exp() == pytest.approx(count)
+
+
 def test_final_logits_that_have_lost_the_start_are_refused():
     head = ConstrainedHead([2, 2], [Sum([0, 1] * 2, high=258, starts=range(300))])
     with pytest.raises(ValueError, match="cannot tell 300 starts apart"):

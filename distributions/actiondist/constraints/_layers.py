@@ -84,10 +84,10 @@ def explore(automaton: Automaton, nvec: Sizes) -> Layers:
         successors.append(np.array(entries, np.int32).reshape(-1, num_values))
 
     forbids_nothing = automaton.accept is None and all(table[1:].all() for table in successors)
-    if forbids_nothing and stepper.gave_false:
+    if _false_seems_to_mean_illegal(stepper, forbids_nothing):
         warnings.warn(
-            "An Automaton forbids nothing, and its step returns False. That is a state like any other: return None "
-            "for a value that is illegal.",
+            "An Automaton's step returns False, which is a state like any other: return None for a value that is "
+            "illegal. If False is meant as a state, return 0 in its place.",
             stacklevel=5,
         )
     outcomes = [DEAD] + [_outcome(automaton, state) for state in list(numbers)[1:]]
@@ -99,12 +99,14 @@ class _Stepper:
     """Calls a user's `step`, and says where it failed.
 
     Attributes:
-        gave_false: Whether it has returned False, which may have been meant as "illegal".
+        flags: The bools that it has returned.
+        gave_other_state: Whether it has returned a state that is neither a bool nor equal to False.
     """
 
     def __init__(self, automaton: Automaton) -> None:
         self._step = automaton.step
-        self.gave_false = False
+        self.flags: set[bool] = set()
+        self.gave_other_state = False
 
     def successors_of(self, state: Hashable, axis: int, num_values: int, numbers: dict[Hashable, int]) -> list[int]:
         """The number of the state that each value leads to. A state that is new is added to `numbers`."""
@@ -116,8 +118,6 @@ class _Stepper:
                 raise ValueError(
                     f"Its step raised {error!r} at axis {axis}, state {brief(state)}, value {value}."
                 ) from error
-            if next_state is False or next_state is np.False_:
-                self.gave_false = True
             try:
                 row.append(numbers.setdefault(next_state, len(numbers)))
             except TypeError:
@@ -125,7 +125,19 @@ class _Stepper:
                     f"Its step gave {brief(next_state)} at axis {axis}, state {brief(state)}, value {value}. A state "
                     "must be hashable: use a tuple in place of a list or an array, and a frozenset in place of a set."
                 ) from None
+            if isinstance(next_state, (bool, np.bool_)):
+                self.flags.add(bool(next_state))
+            elif not self.gave_other_state:
+                self.gave_other_state = next_state not in {None, 0}
         return row
+
+
+def _false_seems_to_mean_illegal(stepper: _Stepper, forbids_nothing: bool) -> bool:
+    """A state that is really a flag is sometimes True, and belongs to a rule that forbids something."""
+    if False not in stepper.flags:
+        return False
+    is_the_only_flag_among_states = True not in stepper.flags and stepper.gave_other_state
+    return forbids_nothing or is_the_only_flag_among_states
 
 
 def _outcome(automaton: Automaton, last_state: Hashable) -> int:
