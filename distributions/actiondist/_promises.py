@@ -366,10 +366,17 @@ def _legality(trial: Trial) -> None:
 
     params = zero_params(trial.head, _FEW_SAMPLES).double()
     candidates = Trial(trial.head, None).policy(params).sample()
-    is_impossible = trial.policy(params).log_prob(candidates).isneginf()
-    for row in is_impossible.nonzero().flatten().tolist():
+    log_probs = trial.policy(params).log_prob(candidates)
+    for row, log_prob in enumerate(log_probs.tolist()):
         action = _row_of(candidates, row)
-        _require(not trial.is_legal(action), f"it can never take {_as_lists(action)}, which is_legal allows.")
+        if trial.is_legal(action):
+            _require(log_prob != -math.inf, f"it can never take {_as_lists(action)}, which is_legal allows.")
+        else:
+            _require(
+                not math.isfinite(log_prob),
+                f"it gives a finite log_prob to {_as_lists(action)}, which is_legal refuses. Return -inf for an "
+                "illegal action. If the mask switches a part off, is_legal must allow any value there.",
+            )
 
 
 def _as_lists(action: Action) -> object:

@@ -218,6 +218,27 @@ def test_a_judge_finds_a_mask_that_is_only_partly_obeyed(limit, fault):
         check_head(heads.UpTo(4), [limit], is_legal=below_two)
 
 
+class UpToWhenSampling(heads.UpTo):
+    """The limit is its last logit. Its log_prob is right for legal actions, and forgets to ban the others."""
+
+    def logits(self, params, mask=None):
+        limit = torch.full_like(params[..., :1], self.param_size) if mask is None else torch.as_tensor(mask)
+        return torch.cat([params, limit.to(params).expand_as(params[..., :1])], -1)
+
+    def distribution(self, logits):
+        scores, limit = logits[..., :-1], logits[..., -1:]
+        legal_scores = super().logits(scores, limit)
+        policy = Categorical(logits=legal_scores)
+        unbanned = scores - legal_scores.logsumexp(-1, keepdim=True)
+        policy.log_prob = lambda action: (nn.functional.one_hot(action, self.param_size) * unbanned).sum(-1)
+        return policy
+
+
+def test_a_judge_finds_an_illegal_action_with_a_finite_log_prob():
+    with pytest.raises(AssertionError, match="'legality': it gives a finite log_prob to [23]"):
+        check_head(UpToWhenSampling(4), [1], is_legal=below_two)
+
+
 def test_a_judge_needs_one_mask():
     with pytest.raises(ValueError, match="batch of 2"):
         check_head(CategoricalHead(4), [MASK, MASK], is_legal=below_two)
