@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from gymnasium import Space, spaces
+from gymnasium.wrappers import RescaleAction
 from torch import Tensor
 
 from actiondist import ActionDistribution, Head, NoLegalAction
 from actiondist._nested import map_tensors, tensors_in
 from actiondist.authoring import Action, Mask, can_check
 from actiondist.heads._padding import refuse_empty_rows
+from actiondist_gym._layers import layers, members
 from actiondist_gym._rows import Rows
 from actiondist_gym._spaces import clip_to_box, is_continuous, map_leaves
 
@@ -57,3 +60,16 @@ def check_clipping(policy: ActionDistribution, action: Action, space: Space[Any]
             f"The head gives actions outside {space}, and clipping them to it makes them illegal. The head does not "
             "know the Box: put its bounds in the mask as 'low' and 'high', or widen it."
         )
+
+
+def warn_of_rescaled_actions(env: object) -> None:
+    """Warns of a `RescaleAction`, which changes an action's units and leaves those of the mask's limits alone."""
+    for member in (env, *members(env).values()):
+        for layer in layers(member):
+            if isinstance(layer, RescaleAction) and layer.action_space != layer.env.action_space:
+                warnings.warn(
+                    "RescaleAction changes each action after the policy has applied the mask, so the environment can "
+                    "get actions outside the mask's limits. Remove it: a head already has the scale of its Box.",
+                    stacklevel=3,
+                )
+                return

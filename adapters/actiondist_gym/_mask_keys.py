@@ -60,32 +60,40 @@ def declared_mask(space: Space[Any], mask_key: str | None, *, other_source: bool
             "the mask, or wrap the environment in MaskInObservation."
         )
     if not other_source:
-        _refuse_lookalikes(space, mask_key)
+        _report_lookalikes(space, mask_key)
     return None
 
 
-def _refuse_lookalikes(space: Space[Any], mask_key: str) -> None:
-    path = next(_paths_of_lookalikes(space), None)
-    if path is None:
-        return
+def _report_lookalikes(space: Space[Any], mask_key: str) -> None:
+    """A key that almost surely holds a mask is an error. One that may hold a mask gives a warning."""
+    paths = list(_key_paths(space))
+    for path in paths:
+        if _looks_like_mask(str(path[-1])):
+            raise ValueError(_ignored_key_message(path, mask_key))
+    for path in paths:
+        name = str(path[-1])
+        if _may_be_mask(name) or name == "legal":  # as an environment's attribute, that word is too common
+            warnings.warn(_ignored_key_message(path, mask_key), stacklevel=4)
+
+
+def _ignored_key_message(path: list[Hashable], mask_key: str) -> str:
     if len(path) == 1:
         fix = f"mask_key={path[0]!r}"
     else:
         lookup = "".join(f"[{key!r}]" for key in path)
         fix = f"mask_fn=lambda obs: obs{lookup}"
-    raise ValueError(
+    return (
         f"The observation has no {mask_key!r}, but {path[-1]!r} looks like a mask and would be ignored. "
         f"Pass {fix}, or mask_key=None if it is only a feature."
     )
 
 
-def _paths_of_lookalikes(space: Space[Any]) -> Iterator[list[Hashable]]:
+def _key_paths(space: Space[Any]) -> Iterator[list[Hashable]]:
+    """The keys that lead to each part of a space, at any depth. A mask that is spread goes by its whole key."""
     parts = parts_of(space) or {}
     for key, part in parts.items():
-        name = whole_key(str(key))
-        if _looks_like_mask(name):
-            yield [name]
-        for path in _paths_of_lookalikes(part):
+        yield [whole_key(str(key))]
+        for path in _key_paths(part):
             yield [key, *path]
 
 

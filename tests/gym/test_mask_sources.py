@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from actiondist import mask_from_indices
+from actiondist import CategoricalHead, mask_from_indices
 from actiondist_gym import CheckMask, Decoder, FlattenActions, MaskInObservation
 from tests.envs import Elsewhere, Pairs, Scripted
 
@@ -144,6 +144,34 @@ def test_other_places_that_are_told():
     with pytest.warns(UserWarning, match="source='action_mask'"):
         check(env)
     assert MaskInObservation(env, source="action_mask").reset()[0]["action_mask"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("head", [None, CategoricalHead(3)])
+@pytest.mark.parametrize("key", ["legal", "legal_moves", "allowed_actions"])
+def test_a_key_that_may_hold_a_mask_is_told_and_both_fixes_work(key, head):
+    observations = Dict({"board": Box(0, 1), key: MultiBinary(3)})
+    with pytest.warns(UserWarning, match=f"Pass mask_key='{key}', or mask_key=None"):
+        Decoder(observations, Discrete(3), head=head)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Decoder(observations, Discrete(3), head=head, mask_key=None)
+        decoder = Decoder(observations, Discrete(3), head=head, mask_key=key)
+    assert decoder(torch.zeros(3), {"board": [0.0], key: [1, 0, 1]}).isneginf().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_rescaling_actions_that_have_limits_is_told(is_vector):
+    def check(lowest):
+        env = MaskInObservation(Scripted(Box(0, 1, (2,)), [{"high": np.float32([0.4, 0.4])}]))
+        env = gym.wrappers.RescaleAction(env, np.float32(lowest), np.float32(1))
+        decoder = Decoder(env.observation_space, env.action_space)
+        decoder.check_environment(gym.vector.SyncVectorEnv([lambda: env]) if is_vector else env)
+
+    with pytest.warns(UserWarning, match="RescaleAction changes each action"):
+        check(lowest=-1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check(lowest=0)
 
 
 class OwnVector(gym.vector.VectorEnv):
