@@ -293,8 +293,8 @@ class Decoder(Stored, nn.Module):
 
     def check_environment(self, env: object = None, info: Info | None = None) -> None:
         """Raises or warns if an environment or its info seems to have a mask that the policy would not keep to."""
-        if self.mask_key is not None:
-            _head_checks.warn_of_rescaled_actions(env)
+        if env is not None and is_continuous(self.action_space):
+            _head_checks.warn_of_rescaled_actions(env, self.mask_key, has_mask_fn=self.mask_fn is not None)
         if self._wants_mask:
             report_unseen_mask(env, info, has_other=self.mask_fn is not None)
 

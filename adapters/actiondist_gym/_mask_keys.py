@@ -78,13 +78,13 @@ def _report_lookalikes(space: Space[Any], mask_key: str) -> None:
 
 def _ignored_key_message(path: list[Hashable], mask_key: str) -> str:
     if len(path) == 1:
-        fix = f"mask_key={path[0]!r}"
+        fix = f"mask_key={path[0]!r} to the policy and to any ForceActions or PackActions"
     else:
         lookup = "".join(f"[{key!r}]" for key in path)
         fix = f"mask_fn=lambda obs: obs{lookup}"
     return (
         f"The observation has no {mask_key!r}, but {path[-1]!r} looks like a mask and would be ignored. "
-        f"Pass {fix}, or mask_key=None if it is only a feature."
+        f"Pass {fix}. If it is only a feature, pass mask_key=None to the policy."
     )
 
 

@@ -154,8 +154,8 @@ class WithDecoder(BasePolicy):
         if decoder.changes_nothing and given["head"] is None and given["mask_key"] and not given.get("feature_keys"):
             warnings.warn(
                 "The policy finds no mask in the observation, so it will take any action. If the environment has one, "
-                "wrap it in MaskInObservation, outside any wrapper that flattens the observation. If it has none, "
-                "pass policy_for(mask_key=None).",
+                "name its key with mask_key, or wrap the environment in MaskInObservation, outside any wrapper that "
+                "flattens the observation. If it has none, pass policy_for(mask_key=None).",
                 stacklevel=3,
             )
         else:
@@ -163,7 +163,7 @@ class WithDecoder(BasePolicy):
 
     def _warn_of_unseen_mask(self, algorithm: BaseAlgorithm | None) -> None:
         """Looks at each of the algorithm's environments once. `set_env` can bring a new one at any time."""
-        if algorithm is None or self.decoder.mask_fn is not None or id(algorithm.env) == self._checked_env_id:
+        if algorithm is None or id(algorithm.env) == self._checked_env_id:
             return
         self._checked_env_id = id(algorithm.env)
         try:

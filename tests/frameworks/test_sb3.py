@@ -202,6 +202,18 @@ def test_a_mask_that_comes_with_set_env_is_told_once(algorithm):
     assert len(caught) == 1
 
 
+def test_rescaling_actions_under_limits_from_mask_fn_is_told():
+    def at_most_one(obs):
+        return {"high": torch.ones(len(obs), 1)}
+
+    rescaled = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-1), np.float32(1))
+    with pytest.warns(UserWarning, match="RescaleAction changes each action"):
+        model_for(rescaled, mask_fn=at_most_one)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model_for(gym.make("Pendulum-v1"), mask_fn=at_most_one)
+
+
 def test_a_vec_env_with_its_own_masks():
     class Masks(VecEnvWrapper):
         def action_masks(self):

@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from actiondist import CategoricalHead, mask_from_indices
-from actiondist_gym import CheckMask, Decoder, FlattenActions, MaskInObservation
+from actiondist_gym import CheckMask, Decoder, FlattenActions, ForceActions, MaskInObservation
 from tests.envs import Elsewhere, Pairs, Scripted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:actiondist")
@@ -150,7 +150,7 @@ def test_other_places_that_are_told():
 @pytest.mark.parametrize("key", ["legal", "legal_moves", "allowed_actions"])
 def test_a_key_that_may_hold_a_mask_is_told_and_both_fixes_work(key, head):
     observations = Dict({"board": Box(0, 1), key: MultiBinary(3)})
-    with pytest.warns(UserWarning, match=f"Pass mask_key='{key}', or mask_key=None"):
+    with pytest.warns(UserWarning, match=f"Pass mask_key='{key}' to the policy.*mask_key=None"):
         Decoder(observations, Discrete(3), head=head)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -172,6 +172,21 @@ def test_rescaling_actions_that_have_limits_is_told(is_vector):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check(lowest=0)
+
+
+def test_a_mask_in_the_rescaled_units_is_not_told():
+    rescaled = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-1), np.float32(1))
+    env = ForceActions(rescaled, lambda obs, info: np.float32([0.5]))
+    decoder = Decoder(env.observation_space, env.action_space)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        decoder.check_environment(env)
+    assert decoder.policy(torch.zeros(2), env.reset(seed=0)[0]).sample() == 0.5
+
+
+def test_force_actions_needs_a_key():
+    with pytest.raises(TypeError, match="mask_key cannot be None"):
+        ForceActions(gym.make("CartPole-v1"), None, mask_key=None)
 
 
 class OwnVector(gym.vector.VectorEnv):

@@ -76,7 +76,7 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
         mask_space: Space[Any] | None = None,
         head: Head | None = None,
     ) -> None:
-        _check_arguments(env, rule)
+        _check_arguments(env, rule, mask_key)
         gym.utils.RecordConstructorArgs.__init__(
             self, rule=rule, mask_key=mask_key, mask_space=mask_space, head=head, _disable_deepcopy=True
         )
@@ -259,7 +259,9 @@ class ForceActions(Stored, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordCons
             )
 
 
-def _check_arguments(env: object, rule: object) -> None:
+def _check_arguments(env: object, rule: object, mask_key: object) -> None:
+    if mask_key is None:
+        raise TypeError("ForceActions works through the mask, so its mask_key cannot be None. Name a key, or omit it.")
     is_one_env = isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv)
     if not is_one_env or hasattr(env, "possible_agents"):
         raise TypeError(f"ForceActions takes one Gymnasium environment with one agent, not {env}. Wrap each one.")
