@@ -39,7 +39,7 @@ def check_head(head: object, mask: Mask = None, *, is_legal: Judge | None = None
     | entropy, KL | They are the means that `log_prob` implies. |
     | gradients | They are finite and agree with finite differences, for `params` and for the head's weights. |
     | mask | It has an effect, no scores overcome it, and what it forbids has a log-probability of exactly -inf. |
-    | legality | With `is_legal`: every sample is legal, and just the illegal actions have a log-probability of -inf. |
+    | legality | With `is_legal`: every sample is legal, and the mask gives -inf to the illegal actions and no others. |
     | padding | `padding_logits` are a policy, and `is_empty` is False where there is a legal action. |
     | force | If the head has it, a forced row takes that action, with a log-probability of 0. |
 
