@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,11 +14,10 @@ from actiondist import ActionDistribution, Head, NoLegalAction
 from actiondist._nested import map_tensors, tensors_in
 from actiondist.authoring import Action, Mask, can_check
 from actiondist.heads._padding import refuse_empty_rows
-from actiondist_gym._layers import layers, members
+from actiondist_gym._layers import every_layer
 from actiondist_gym._rows import Rows
 from actiondist_gym._spaces import clip_to_box, is_continuous, map_leaves
-from actiondist_gym._spread_masks import mask_space_in
-from actiondist_gym._types import Env
+from actiondist_gym._spread_masks import keys_of_mask
 
 
 def check_within_space(mask: Tensor, space: Space[Any]) -> None:
@@ -70,20 +68,14 @@ def warn_of_rescaled_actions(env: object, mask_key: str | None, has_mask_fn: boo
 
     A mask that is added outside that wrapper is taken to be in the new units. One from `mask_fn` may be in either.
     """
-    for inner in _rescaled_envs(env):
-        has_inner_mask = mask_key is not None and mask_space_in(inner.observation_space, mask_key) is not None
-        if has_inner_mask or has_mask_fn:
+    for layer in every_layer(env):
+        if not isinstance(layer, RescaleAction) or layer.action_space == layer.env.action_space:
+            continue
+        inner_mask_keys = keys_of_mask(layer.env.observation_space, mask_key)
+        if inner_mask_keys or has_mask_fn:
             warnings.warn(
                 "RescaleAction changes each action after the policy has applied the mask, so limits in the "
                 "environment's own units do not hold. Remove it: a head already has the scale of its Box.",
                 stacklevel=3,
             )
             return
-
-
-def _rescaled_envs(env: object) -> Iterator[Env]:
-    """The environments within `env` that get their actions from a `RescaleAction`."""
-    for member in (env, *members(env).values()):
-        for layer in layers(member):
-            if isinstance(layer, RescaleAction) and layer.action_space != layer.env.action_space:
-                yield layer.env

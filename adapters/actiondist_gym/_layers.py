@@ -27,6 +27,13 @@ def members(env: object) -> dict[Hashable, object]:
     return {}
 
 
+def every_layer(env: object) -> Iterator[object]:
+    """The layers of an environment and of its members, as far as they are in this process."""
+    yield from layers(env)
+    for member in members(env).values():
+        yield from every_layer(member)
+
+
 def outermost_attribute(env: object, name: str) -> Any:
     """The attribute of the outermost layer that has one of this name, or None."""
     for layer in layers(env):

@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium import Space
 
 from actiondist._stored import StoredByName
-from actiondist_gym._layers import layers, members, outermost_attribute
+from actiondist_gym._layers import every_layer, outermost_attribute
 from actiondist_gym._mask_forms import fill_free_axes
 from actiondist_gym._spaces import parts_of
 from actiondist_gym._spread_masks import gather, mask_space_in, whole_key
@@ -126,9 +126,9 @@ def report_unseen_mask(env: object, info: object, has_other: bool = False) -> No
     if isinstance(info, Mapping):
         info_keys = [str(key) for key in info if _may_be_mask(str(key))]
     with contextlib.ExitStack() as stack:
-        every_layer = list(_every_layer(env, stack))
-        attributes = {name for layer in every_layer for name in _mask_attributes(layer)}
-        is_hidden = any(_observes_mask(layer) for layer in every_layer)
+        all_layers = list(_layers_with_twins(env, stack))
+        attributes = {name for layer in all_layers for name in _mask_attributes(layer)}
+        is_hidden = any(_observes_mask(layer) for layer in all_layers)
 
     certain = [key for key in info_keys if _looks_like_mask(key)]
     if MASK_METHOD in attributes:
@@ -148,15 +148,13 @@ def report_unseen_mask(env: object, info: object, has_other: bool = False) -> No
         )
 
 
-def _every_layer(env: object, stack: contextlib.ExitStack) -> Iterator[object]:
-    """The layers of `env` and of its members. An environment that is built for this is closed by `stack`."""
-    for layer in layers(env):
+def _layers_with_twins(env: object, stack: contextlib.ExitStack) -> Iterator[object]:
+    """Every layer of `env`. For those in other processes, a twin is built here, which `stack` closes."""
+    for layer in every_layer(env):
         yield layer
-        if isinstance(layer, gym.vector.AsyncVectorEnv):  # whose environments are in other processes
+        if isinstance(layer, gym.vector.AsyncVectorEnv):
             twin = stack.enter_context(layer.env_fns[0]())
-            yield from _every_layer(twin, stack)
-    for member in members(env).values():
-        yield from _every_layer(member, stack)
+            yield from _layers_with_twins(twin, stack)
 
 
 def _mask_attributes(layer: object) -> list[str]:
