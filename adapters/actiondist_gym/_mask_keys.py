@@ -72,7 +72,8 @@ def _report_lookalikes(space: Space[Any], mask_key: str) -> None:
             raise ValueError(_ignored_key_message(path, mask_key))
     for path in paths:
         name = str(path[-1])
-        if _may_be_mask(name) or name == "legal":  # as an environment's attribute, that word is too common
+        # `_may_be_mask` leaves out "legal", because it also judges attributes, where that name is too common.
+        if _may_be_mask(name) or name == "legal":
             warnings.warn(_ignored_key_message(path, mask_key), stacklevel=4)
 
 

@@ -135,7 +135,7 @@ class MaskedDQN(DQN, _AnyDiscreteSpace):
         self._vec_normalize_env = normalize_for_replay(self.env)
         self._learnt_behind_vec_normalize = self._vec_normalize_env is not None  # which a saved model keeps
         refuse_normalized_mask(self, self.policy.decoder)
-        self.policy._warn_of_unseen_mask(self)
+        self.policy._check_environment(self)
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         refuse_maskable_callback(callback)
         return total_timesteps, callback

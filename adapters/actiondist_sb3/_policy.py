@@ -159,9 +159,9 @@ class WithDecoder(BasePolicy):
                 stacklevel=3,
             )
         else:
-            self._warn_of_unseen_mask(building_algorithm(self))
+            self._check_environment(building_algorithm(self))
 
-    def _warn_of_unseen_mask(self, algorithm: BaseAlgorithm | None) -> None:
+    def _check_environment(self, algorithm: BaseAlgorithm | None) -> None:
         """Looks at each of the algorithm's environments once. `set_env` can bring a new one at any time."""
         if algorithm is None or id(algorithm.env) == self._checked_env_id:
             return
@@ -264,7 +264,7 @@ class ActorWithHead(WithDecoder, ActorCriticPolicy):
         refuse_callers_callbacks(self)
         algorithm = running_algorithm(self)
         refuse_normalized_mask(algorithm, self.decoder)
-        self._warn_of_unseen_mask(algorithm)
+        self._check_environment(algorithm)
         _warn_of_rounding(obs, self.observation_space)
         self._is_in_rollout = True
 

@@ -44,7 +44,8 @@ def check_head(head: object, mask: Mask = None, *, is_legal: Judge | None = None
     | force | If the head has it, a forced row takes that action, with a log-probability of 0. |
 
     Without `is_legal` it cannot know what a mask means, unless that is a flag for each probability of a categorical
-    distribution. So it can miss a mask that is only partly obeyed.
+    distribution. So it can miss a mask that is only partly obeyed. With it, it judges only actions that the head
+    samples, with the mask or without, and so never one that is illegal under every mask.
 
     It checks that a density is normalised only if the action is a single number, and only to within about 15%. For a
     larger continuous action it can miss a constant factor or a Jacobian, so also check your head at size 1.

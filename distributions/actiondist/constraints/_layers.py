@@ -99,13 +99,13 @@ class _Stepper:
     """Calls a user's `step`, and says where it failed.
 
     Attributes:
-        flags: The bools that it has returned.
+        bools: The bools that it has returned.
         gave_other_state: Whether it has returned a state that is neither a bool nor equal to False.
     """
 
     def __init__(self, automaton: Automaton) -> None:
         self._step = automaton.step
-        self.flags: set[bool] = set()
+        self.bools: set[bool] = set()
         self.gave_other_state = False
 
     def successors_of(self, state: Hashable, axis: int, num_values: int, numbers: dict[Hashable, int]) -> list[int]:
@@ -126,18 +126,20 @@ class _Stepper:
                     "must be hashable: use a tuple in place of a list or an array, and a frozenset in place of a set."
                 ) from None
             if isinstance(next_state, (bool, np.bool_)):
-                self.flags.add(bool(next_state))
+                self.bools.add(bool(next_state))
             elif not self.gave_other_state:
                 self.gave_other_state = next_state not in {None, 0}
         return row
 
 
 def _false_seems_to_mean_illegal(stepper: _Stepper, forbids_nothing: bool) -> bool:
-    """A state that is really a flag is sometimes True, and belongs to a rule that forbids something."""
-    if False not in stepper.flags:
+    """Whether a step probably returned False where its author meant None."""
+    if False not in stepper.bools:
         return False
-    is_the_only_flag_among_states = True not in stepper.flags and stepper.gave_other_state
-    return forbids_nothing or is_the_only_flag_among_states
+    if forbids_nothing:  # nobody writes a rule that allows everything
+        return True
+    # If the state were really a bool, it would sometimes be True. Here False stands alone among other kinds of state.
+    return True not in stepper.bools and stepper.gave_other_state
 
 
 def _outcome(automaton: Automaton, last_state: Hashable) -> int:
