@@ -5,6 +5,7 @@ The environment keeps a log of its own, and hooks on the network's layers record
 
 import logging
 import re
+import threading
 
 import numpy as np
 import onnxruntime
@@ -157,6 +158,27 @@ def watch_first_loss(algorithm, case):
     return seen
 
 
+def watch_first_update(algorithm, case):
+    """An event that is set once it is safe to save.
+
+    Adam creates its state in its first step, and RLlib fails to save while a learner's thread is doing that.
+    """
+    has_updated = threading.Event()
+    if case.is_old:  # which has no Learner to watch
+        has_updated.set()
+        return has_updated
+
+    learner = learner_of(algorithm)
+    apply_gradients = learner.apply_gradients
+
+    def watched(gradients):
+        apply_gradients(gradients)
+        has_updated.set()
+
+    learner.apply_gradients = watched
+    return has_updated
+
+
 def centred(scores):
     """DQN's last layer gives its Q-values only up to a constant in each row."""
     return scores - scores.mean(-1, keepdim=True)
@@ -190,6 +212,7 @@ def test_all_agree(build, case, tmp_path):
         algorithm.env_runner_group.sync_weights()
     on_sampler(algorithm, install_tap)
     first_loss = watch_first_loss(algorithm, case)
+    has_updated = watch_first_update(algorithm, case)
 
     for _ in range(30):  # APPO and IMPALA sample and learn in the background
         result = algorithm.train()
@@ -204,6 +227,7 @@ def test_all_agree(build, case, tmp_path):
         torch.testing.assert_close(*first_loss[0], atol=1e-4, rtol=0)
 
     skip_if_rllib_cannot_play(case)
+    assert has_updated.wait(timeout=60)
     checkpoint = save_what_the_sampler_has(algorithm, tmp_path / "checkpoint")
     (tmp_path / "steps.pkl").unlink(missing_ok=True)
     _, scores, chosen = on_sampler(algorithm, play_greedily)
